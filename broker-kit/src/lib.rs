@@ -1,0 +1,1 @@
+//! RabbitMQ for Rust services: confirmed publishing, workers, retry, DLQ and recovery.
