@@ -1,0 +1,29 @@
+//! `with-broker COMMAND...` runs a command with `AMQP_URL` set to a RabbitMQ that lives as long as
+//! the command does, and passes on its exit code. If `AMQP_URL` is set already, that broker is used.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use broker_kit_tests::launcher::Target;
+
+fn main() -> ExitCode {
+    run().unwrap_or_else(|error| {
+        eprintln!("with-broker: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> Result<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    let program = arguments.next().context("usage: with-broker COMMAND...")?;
+    let broker = Target::from_env()?;
+    let status = Command::new(&program)
+        .args(arguments)
+        .env("AMQP_URL", broker.url())
+        .status()
+        .with_context(|| format!("cannot run {}", program.display()))?;
+    // As in a shell, death by a signal is 128 plus its number.
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(code.map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+}
