@@ -1,8 +1,10 @@
 //! What the tests, drills, benchmarks and demo of broker-kit stand on: real servers that leave
-//! nothing behind ([`launcher`]) and a few small helpers.
+//! nothing behind ([`launcher`]), a [`proxy`] that damages connections, and a few small helpers.
 
 pub mod launcher;
+pub mod proxy;
 mod support;
 
-pub use launcher::{Cluster, RabbitMq};
+pub use launcher::{Cluster, Postgres, RabbitMq, Redis, python};
+pub use proxy::Proxy;
 pub use support::{PATIENCE, eventually, eventually_within, unique, wait_until, wait_until_within};

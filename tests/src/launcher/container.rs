@@ -138,8 +138,10 @@ impl Container {
         Ok(Self { name, _guard })
     }
 
-    pub(super) fn name(&self) -> &str {
-        &self.name
+    pub(super) fn exec(&self, program: &str) -> Command {
+        let mut command = Command::new("docker");
+        command.args(["exec", &self.name, program]);
+        command
     }
 
     pub(super) fn is_running(&self) -> bool {

@@ -16,6 +16,12 @@ pub(super) fn install<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Resul
     Ok(prefix.trim_end().into())
 }
 
+/// A Python interpreter that can import `pika` and `rabbitkit`, from a cached virtual environment.
+#[track_caller]
+pub fn python() -> Command {
+    Command::new(super::must(install(["python"])).join("bin/python"))
+}
+
 /// What a command prints. If it fails, the error holds what it said.
 pub(super) fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();

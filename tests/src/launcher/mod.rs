@@ -20,13 +20,18 @@ mod container;
 mod guard;
 mod install;
 mod port;
+mod postgres;
 mod rabbitmq;
+mod redis;
 mod server;
 
+pub use install::python;
 pub(crate) use port::Port;
+pub use postgres::Postgres;
 pub use rabbitmq::{
     Alarm, Builder, Cluster, ConnectionInfo, Permissions, QueueCounts, RabbitMq, Target, Tls,
 };
+pub use redis::Redis;
 
 /// The value of an environment variable, unless it is unset or blank.
 fn variable(name: &str) -> Option<String> {
@@ -47,5 +52,17 @@ fn must<T>(result: anyhow::Result<T>) -> T {
     match result {
         Ok(value) => value,
         Err(error) => panic!("{error:#}"),
+    }
+}
+
+/// The server in `cell`, launched on first use. A failed launch is not repeated for every test.
+#[track_caller]
+fn launch_once<T>(
+    cell: &'static std::sync::OnceLock<anyhow::Result<T>>,
+    launch: impl FnOnce() -> anyhow::Result<T>,
+) -> &'static T {
+    match cell.get_or_init(launch) {
+        Ok(server) => server,
+        Err(error) => panic!("cannot launch a shared server: {error:#}"),
     }
 }

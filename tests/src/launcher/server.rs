@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -102,6 +102,16 @@ impl Server {
         }
     }
 
+    /// A command that runs a program that came with the server, beside it.
+    pub(super) fn tool(&self, program: &str) -> Command {
+        match &*self.host() {
+            Host::Container(container) => container.exec(program),
+            Host::Private(private) => {
+                Command::new(Path::new(private.command.get_program()).with_file_name(program))
+            }
+        }
+    }
+
     pub(super) fn log(&self) -> String {
         match &*self.host() {
             Host::Container(container) => container.log(),
@@ -154,20 +164,15 @@ impl Server {
         Ok(())
     }
 
-    /// Starts a server that has ended, on the same ports and data, without waiting for it.
-    pub(super) fn respawn(&self) -> Result<()> {
+    /// Starts a server that has ended, on the same ports and data, and waits until it is ready.
+    pub(super) fn start(&self) -> Result<Instant> {
         ensure!(!self.is_running(), "the server is running already");
         match &mut *self.host() {
-            Host::Container(container) => container.restart(),
+            Host::Container(container) => container.restart()?,
             Host::Private(private) => {
                 private.process = Some(Process::spawn(&mut private.command, private.farewell)?);
-                Ok(())
             }
         }
-    }
-
-    pub(super) fn start(&self) -> Result<Instant> {
-        self.respawn()?;
         self.wait_until_ready()
     }
 }

@@ -154,9 +154,10 @@ impl Builder {
                         [&tls.ca, &tls.server_certificate, &tls.server_key].map(Clone::clone),
                     );
                 }
-                let container = Container::start(&spec)?;
-                let control = Control::Container(container.name().to_owned());
-                (Host::Container(container), control)
+                (
+                    Host::Container(Container::start(&spec)?),
+                    Control::Container,
+                )
             }
             Place::Private(erlang) => {
                 let distribution = Port::reserve()?;

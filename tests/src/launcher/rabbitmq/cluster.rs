@@ -40,17 +40,14 @@ impl Cluster {
         self.nodes.iter().map(RabbitMq::url).collect()
     }
 
-    /// The node that a majority knows as the leader of a quorum queue in `/`. Waits out an election.
+    /// The node that leads a quorum queue in `/` and is not cut off. Waits out an election.
     pub fn leader(&self, queue: &str) -> usize {
         let mut leader = None;
         wait_until_within(SETTLE_LIMIT, &format!("{queue} has a leader"), || {
-            let votes: Vec<_> = self
-                .running()
-                .filter_map(|node| leader_known_to(node, queue))
-                .collect();
-            leader = self.nodes.iter().position(|node| {
-                node.is_running() && votes.iter().filter(|vote| **vote == node.name).count() >= 2
-            });
+            leader = self
+                .nodes
+                .iter()
+                .position(|node| node.is_running() && leads(node, queue));
             leader.is_some()
         });
         leader.expect("the wait ended")
@@ -103,11 +100,12 @@ impl Cluster {
     }
 }
 
-fn leader_known_to(node: &RabbitMq, queue: &str) -> Option<String> {
-    // A node that has paused itself in a minority knows no queues.
-    if node.eval("rabbit:is_running()") != "true" {
-        return None;
+fn leads(node: &RabbitMq, queue: &str) -> bool {
+    // A node that is cut off believes for a while that it still leads.
+    if node.eval("rabbit:is_running() andalso nodes() /= []") != "true" {
+        return false;
     }
-    let leader = "{Name, _} = amqqueue:get_pid(Queue), [Node || {_, Node} <- [ra_leaderboard:lookup_leader(Name)]]";
-    node.eval_queue("/", queue, leader)?.pop()
+    let role = "{Name, _} = amqqueue:get_pid(Queue), [element(2, Row) || Row <- ets:lookup(ra_state, Name)]";
+    node.eval_queue("/", queue, role)
+        .is_some_and(|role| role == ["leader"])
 }

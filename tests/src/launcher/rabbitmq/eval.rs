@@ -93,11 +93,7 @@ impl RabbitMq {
 
     fn ctl_command(&self) -> Command {
         let mut command = match &self.control {
-            Control::Container(name) => {
-                let mut docker = Command::new("docker");
-                docker.args(["exec", name, "rabbitmqctl"]);
-                docker
-            }
+            Control::Container => self.server.tool("rabbitmqctl"),
             Control::Private { erlang, .. } => erlang.command("lib/rabbitmq/sbin/rabbitmqctl"),
         };
         command.args(["--node", &self.name, "--quiet"]);

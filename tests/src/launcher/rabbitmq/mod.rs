@@ -20,7 +20,7 @@ pub use tls::Tls;
 
 use super::guard::Scratch;
 use super::server::Server;
-use super::{Port, must, say, variable};
+use super::{Port, launch_once, must, say, variable};
 
 /// A RabbitMQ node with the user `guest` (password `guest`) and the virtual host `/`.
 #[derive(Debug)]
@@ -37,7 +37,7 @@ pub struct RabbitMq {
 /// The way to a node's Erlang VM.
 #[derive(Debug)]
 enum Control {
-    Container(String),
+    Container,
     Private {
         erlang: Arc<builder::Erlang>,
         distribution: Port,
@@ -66,8 +66,7 @@ impl RabbitMq {
                 .channel_tick(Duration::from_millis(500))
                 .launch()
         };
-        let launched = SHARED.get_or_init(launch).as_ref();
-        launched.unwrap_or_else(|error| panic!("cannot launch the shared broker: {error:#}"))
+        launch_once(&SHARED, launch)
     }
 
     /// The URL for `guest` and `/`.
@@ -186,7 +185,7 @@ impl Target {
         let node = RabbitMq::launch()?;
         let took = began.elapsed();
         let place = match node.control {
-            Control::Container(_) => "in a container",
+            Control::Container => "in a container",
             Control::Private { .. } => "as a private server",
         };
         say(&format!(
