@@ -1,0 +1,53 @@
+//! Making acks stick before a channel closes.
+//!
+//! A channel has 32 commands on their way to a quorum queue at most; RabbitMQ keeps further acks
+//! back, and forgets them at a close although it answers `close-ok`. Cancelling a consumer pushes
+//! them through. So a close cancels the live consumers, and where a queue has none left, it
+//! starts one just to cancel it. That costs one waiting message a delivery count, so it is done
+//! only if enough was sent to put an ack at risk.
+
+use std::collections::VecDeque;
+
+use super::acks::Flushed;
+
+/// Half of what the broker is known to carry safely.
+const SAFE_FRAMES: usize = 16;
+
+/// How many queues are remembered, the latest first.
+const MAX_QUEUES: usize = 1024;
+
+#[derive(Debug, Default)]
+pub(super) struct Barriers {
+    /// Queues whose deliveries can be settled with no consumer left to cancel.
+    queues: VecDeque<String>,
+    frames: usize,
+    at_risk: bool,
+}
+
+impl Barriers {
+    /// Deliveries from `queue` may be settled from here on without a live consumer.
+    pub(super) fn watch(&mut self, queue: &str) {
+        if self.queues.front().is_none_or(|latest| latest != queue) {
+            self.forget(queue);
+            self.queues.truncate(MAX_QUEUES - 1);
+            self.queues.push_front(queue.to_owned());
+        }
+    }
+
+    /// No barrier is needed for `queue`: its last ack is followed by a cancel, or it is gone.
+    pub(super) fn forget(&mut self, queue: &str) {
+        self.queues.retain(|other| other != queue);
+    }
+
+    pub(super) fn count(&mut self, flushed: &Flushed) {
+        if !self.queues.is_empty() {
+            self.frames = self.frames.saturating_add(flushed.frames);
+            self.at_risk |= flushed.removes && self.frames > SAFE_FRAMES;
+        }
+    }
+
+    /// The next queue that needs a throwaway consumer.
+    pub(super) fn next(&mut self) -> Option<String> {
+        self.queues.pop_front().filter(|_| self.at_risk)
+    }
+}

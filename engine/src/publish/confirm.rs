@@ -1,0 +1,76 @@
+//! The awaitable outcome of one publish.
+
+use std::pin::Pin;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll};
+
+use super::ring::Stage;
+use super::{PublishError, PublishLog};
+use crate::wakes::remember;
+use crate::{Error, lock};
+
+/// Resolves once the broker has taken responsibility for the message, or it is known not to have.
+///
+/// Dropping it does not withdraw the message; if that then fails, the failure is logged and
+/// counted. On a channel without confirms, `Ok` only says that the message went to the socket.
+#[derive(Debug)]
+#[must_use = "await it to learn whether the broker has the message"]
+pub struct Confirm {
+    /// `None` once the outcome is collected.
+    log: Option<PublishLog>,
+    id: u64,
+}
+
+impl Confirm {
+    #[inline]
+    pub(super) fn new(log: PublishLog, id: u64) -> Self {
+        Self { log: Some(log), id }
+    }
+
+    #[inline]
+    fn is_known_confirmed(&self, log: &PublishLog) -> bool {
+        self.id < log.0.confirmed_below.load(Ordering::Acquire)
+    }
+}
+
+impl Future for Confirm {
+    type Output = Result<(), PublishError>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Some(log) = &self.log else {
+            let misuse = Error::Misuse("the confirm was awaited a second time");
+            return Poll::Ready(Err(PublishError::Unknown(misuse)));
+        };
+        let mut failure = None;
+        if !self.is_known_confirmed(log) {
+            let mut ring = lock(&log.0.ring);
+            if let Some(entry) = ring.entry(self.id).filter(|entry| entry.stage != Stage::Settled) {
+                remember(&mut entry.waker, cx.waker());
+                return Poll::Pending;
+            }
+            failure = ring.failures.remove(&self.id);
+        }
+        self.log = None;
+        Poll::Ready(failure.map_or(Ok(()), Err))
+    }
+}
+
+impl Drop for Confirm {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(log) = self.log.as_ref().filter(|log| !self.is_known_confirmed(log)) else {
+            return;
+        };
+        log.update_and_wake(|ring, wakes| {
+            if let Some(entry) = ring.entry(self.id) {
+                entry.receipt_dropped = true;
+                entry.waker = None;
+            }
+            if let Some(error) = ring.failures.remove(&self.id) {
+                ring.stats.failed_unobserved += 1;
+                wakes.report_unobserved(error);
+            }
+        });
+    }
+}
