@@ -3,6 +3,7 @@
 
 pub mod launcher;
 pub mod proxy;
+pub mod scripted;
 mod support;
 
 pub use launcher::{Cluster, Postgres, RabbitMq, Redis, python};
