@@ -204,6 +204,16 @@ fn a_node_of_ones_own_is_configured_alarmed_frozen_and_restarted() {
         assert_eq!(client.line(), "confirmed");
     }
 
+    let script = "
+channel = connect()
+print('connected')
+try: channel.connection.sleep(60)
+except pika.exceptions.ConnectionClosedByBroker as closed: print(closed.reply_code)";
+    let mut client = Talker::pika(&broker.url(), "idle", script);
+    assert_eq!(client.line(), "connected");
+    assert!(broker.close_all_connections() >= 1);
+    assert_eq!(client.line(), "320");
+
     broker.freeze();
     let mut stream = TcpStream::connect(broker.address()).unwrap();
     stream.write_all(b"AMQP\0\0\x09\x01").unwrap();
@@ -273,7 +283,8 @@ fn nothing_is_left_after_kill_9_even_when_a_pull_failed_first() {
     let scratch = std::env::temp_dir().join(unique("broker-kit-leftovers"));
     std::fs::create_dir(&scratch).unwrap();
     // A proxy that refuses connections stands for a registry that cannot be reached.
-    let registry = broker_kit_tests::Proxy::start(RabbitMq::shared().address()).unwrap();
+    let nobody = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let registry = broker_kit_tests::Proxy::start(nobody.local_addr().unwrap()).unwrap();
     registry.refuse();
     let mut launcher = Talker::spawn(
         with_broker(r#"echo "$AMQP_URL"; read _"#)

@@ -142,12 +142,13 @@ impl RabbitMq {
         rows.concat().len()
     }
 
-    /// Evaluates `row` for each connection. One that ends meanwhile is left out.
+    /// Evaluates `row` for each connection. One that is opening or ends meanwhile is left out.
     fn eval_connections(&self, row: &str) -> Vec<Vec<String>> {
         self.eval_rows(&format!(
             r#"[{row} || Pid <- rabbit_networking:local_connections(),
                 [{{_, Properties}}, {{_, User}}, {{_, Vhost}}, {{_, State}}, {{_, Channels}}, {{_, Heartbeat}}]
                     <- [catch rabbit_reader:info(Pid, [client_properties, user, vhost, state, channels, timeout])],
+                is_list(Properties), is_binary(Vhost),
                 Name <- [case rabbit_misc:table_lookup(Properties, <<"connection_name">>) of
                              {{longstr, Given}} -> Given;
                              _ -> <<>>
