@@ -123,6 +123,8 @@ impl Call {
 pub(super) struct Calls {
     outstanding: Option<Call>,
     unsent: VecDeque<Call>,
+    /// Whether the first call, which opens the channel, has left.
+    pub(super) has_sent: bool,
 }
 
 impl Calls {
@@ -149,6 +151,7 @@ impl Calls {
             return None;
         }
         self.outstanding = self.unsent.pop_front();
+        self.has_sent |= self.outstanding.is_some();
         self.outstanding.as_ref()
     }
 

@@ -126,6 +126,11 @@ impl Channel {
                 return TurnEnd::More;
             }
         }
+        // To close a channel that the broker never heard of would cost the connection.
+        if !self.calls.has_sent {
+            self.stage = Stage::Closed;
+            return TurnEnd::Idle;
+        }
         let close = ChannelClose { code: ReplyCode::REPLY_SUCCESS, ..ChannelClose::default() };
         out.method(self.framing.channel, close);
         self.stage = Stage::CloseSent { deadline };
