@@ -189,7 +189,7 @@ impl Channel {
             if inbox.when_dropped.is_some() {
                 inbox.take(&mut VecDeque::new());
             }
-            if inbox.stage != Stage::Ended && !matches!(cause, Error::Closed) {
+            if inbox.stage != Stage::Ended && !inbox.lost && !matches!(cause, Error::Closed) {
                 inbox.failure.get_or_insert_with(|| cause.clone());
             }
             inbox.end(wakes);
