@@ -33,8 +33,8 @@ pub(crate) struct Attachment {
     first_sequence: u64,
     /// Returns come in publish order, so no id below this can come back any more.
     returned_below: u64,
-    /// Whether the broker may still react to a message that we no longer track.
-    pub(super) gave_up_in_flight: bool,
+    /// The last id that the broker may still react to although we no longer track it.
+    pub(super) untracked: Option<u64>,
 }
 
 /// Whether the channel's broker answers publishes.
@@ -74,7 +74,7 @@ impl Attachment {
             sent: VecDeque::new(),
             first_sequence: 1,
             returned_below: 0,
-            gave_up_in_flight: false,
+            untracked: None,
         }
     }
 
@@ -266,6 +266,8 @@ impl Ring {
         };
         if let Some(last) = last.checked_sub(attachment.first_sequence).map(|index| index as usize)
         {
+            // A return or a close for one message comes before the answer to any later one.
+            attachment.untracked.take_if(|id| *id <= attachment.sent[last]);
             let first = if answer.multiple { 0 } else { last };
             for &id in attachment.sent.range(first..=last) {
                 let outcome =
@@ -308,7 +310,11 @@ impl Ring {
             }
         }
         let (_, id) = best?;
-        attachment.returned_below = id + 1;
+        match &mut attachment.untracked {
+            // This may be an untracked twin's return, with those up to `id` still to come.
+            Some(untracked) => *untracked = id.max(*untracked),
+            None => attachment.returned_below = id + 1,
+        }
         Some(id)
     }
 
@@ -325,7 +331,7 @@ impl Ring {
         let is_last_try =
             |id| self.on_channel_loss == OnChannelLoss::Fail || id < self.singly_below;
         match suspects[..] {
-            [id] if is_last_try(id) && !attachment.gave_up_in_flight => {
+            [id] if is_last_try(id) && attachment.untracked.is_none() => {
                 let refusal = Refusal::ChannelClosed(reason.clone());
                 self.settle(id, Err(PublishError::Refused(refusal)), wakes);
             }

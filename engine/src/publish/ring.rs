@@ -173,7 +173,7 @@ impl Ring {
             false => PublishError::NotSent(cause),
         };
         if let Some(attachment) = self.attachment.as_mut().filter(|_| was_in_flight) {
-            attachment.gave_up_in_flight = true;
+            attachment.untracked = attachment.untracked.max(Some(id));
         }
         self.settle(id, Err(error), wakes);
     }
