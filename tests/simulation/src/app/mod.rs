@@ -91,6 +91,9 @@ impl App {
             }
             Operation::Attach => self.attach(cx),
             Operation::Publish if cx.dice.one_in(3) => self.publishes.burst(LASTING, cx),
+            Operation::Settle => {
+                self.channels.iter_mut().for_each(|channel| channel.settle_some(cx));
+            }
             Operation::DropReceipt => self.publishes.drop_one(cx),
             Operation::UpdateSecret => {
                 let reply = cx.driver.request().update_secret(b"token", "renewal");
@@ -118,7 +121,6 @@ impl App {
             Operation::Get => channel.get(cx),
             Operation::EndTransaction => channel.end_transaction(place, cx),
             Operation::Consume => channel.consume(cx),
-            Operation::Settle => channel.settle_some(cx),
             Operation::Cancel => channel.cancel(cx),
             Operation::DropConsumer => {
                 if let Some(index) = cx.dice.index(channel.consumers.len()) {

@@ -37,7 +37,7 @@ pub enum Event {
     Lie,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
 enum Stage {
     Greeting,
     Starting,
@@ -102,7 +102,11 @@ impl Broker {
                 self.outbox.last(ConnectionClose { code, ..ConnectionClose::default() });
                 self.stage = Stage::Closing;
             }
-            _ => {
+            Event::Reply | Event::Deliver | Event::CancelConsumer => {
+                let mut cx = Context { outbox: &mut self.outbox, ledger, dice };
+                self.channels.values_mut().for_each(|channel| channel.act(event, &mut cx));
+            }
+            Event::Confirm | Event::CloseChannel => {
                 let Some(index) = dice.index(self.channels.len()) else { return };
                 let mut cx = Context { outbox: &mut self.outbox, ledger, dice };
                 self.channels.values_mut().nth(index).expect("in range").act(event, &mut cx);
@@ -122,6 +126,7 @@ impl Broker {
     /// The client's account of why the connection ended is true.
     pub fn check_end(&self, cause: &Error, ledger: &mut Ledger) {
         let (name, is_true) = match cause {
+            Error::Closed if self.stage < Stage::Open => ("closed while logging in", true),
             Error::Closed => ("connection closed cleanly", self.stage == Stage::ClosedByClient),
             Error::ConnectionClosed(_) => {
                 ("connection closed by the broker", self.stage == Stage::ClosedByUs)
