@@ -1,0 +1,35 @@
+//! The clients under test. Each is a thin adapter to the shared [workloads](crate::workload).
+
+mod amqprs;
+mod engine;
+pub(crate) mod lapin;
+pub mod raw;
+
+use ::lapin::uri::AMQPUri;
+use anyhow::{Result, anyhow};
+
+use crate::scenario::{Client, Shape};
+use crate::workload::meter::Sample;
+use crate::workload::{self, Job};
+
+/// Whether the client has what the shape calls for.
+pub fn can_run(client: Client, _shape: &Shape) -> bool {
+    !matches!(client, Client::Kit)
+}
+
+/// Does the job in this process.
+pub fn run(job: Job) -> Result<Sample> {
+    let job = workload::forever(job);
+    match job.client {
+        Client::Raw => raw::run(job),
+        Client::Engine => workload::run::<engine::Engine>(job),
+        Client::Kit => Err(anyhow!("not yet")),
+        Client::Lapin => workload::run::<lapin::Lapin>(job),
+        Client::Amqprs => workload::run::<amqprs::Amqprs>(job),
+    }
+}
+
+/// The parser's own message is left out, since it can quote the password.
+pub(crate) fn parse_url(url: &str) -> Result<AMQPUri> {
+    url.parse().map_err(|_| anyhow!("the broker's URL is not a valid AMQP URI"))
+}

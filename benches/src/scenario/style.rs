@@ -1,0 +1,77 @@
+//! The ways to drive an asynchronous client, and which suits each client best.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::{Acks, Client, Scenario, Shape, Work, Workload};
+
+/// How an asynchronous client is driven.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Style {
+    pub runtime: Runtime,
+    pub pipeline: Pipeline,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum Runtime {
+    /// tokio's current-thread runtime.
+    Current,
+    /// A task on the multi-thread runtime.
+    Multi,
+    /// The multi-thread runtime, from the main thread, as in the body of `#[tokio::main]`.
+    Main,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum Pipeline {
+    /// A plain loop: one call after another, receipts awaited oldest first.
+    Loop,
+    /// Many futures polled by one task.
+    Concurrent,
+    /// Spawned tasks.
+    Tasks,
+}
+
+impl Style {
+    /// The style in which `client` did best when `scripts/bench --all-styles` last compared them.
+    pub fn best(client: Client, scenario: &Scenario) -> Self {
+        Self::candidates(client, &scenario.shape)[0]
+    }
+
+    /// Every style in which `client` can do the work of `shape` without changing what is measured.
+    pub fn candidates(client: Client, shape: &Shape) -> Vec<Self> {
+        use Pipeline::{Concurrent, Loop, Tasks};
+
+        let runtimes: &[Runtime] = match shape.workload {
+            _ if client == Client::Raw => &[Runtime::Current],
+            Workload::SharedPublisher => &[Runtime::Multi],
+            _ => Runtime::value_variants(),
+        };
+        let pipelines: &[Pipeline] = match shape.workload {
+            _ if client == Client::Raw => &[Loop],
+            Workload::SharedPublisher => &[Tasks],
+            Workload::RoundTrip | Workload::Idle => &[Loop],
+            Workload::Publish => &[Loop, Concurrent, Tasks],
+            Workload::Mixed | Workload::Paced(_) | Workload::EndToEnd(_) => &[Loop, Concurrent],
+            // A worker schedules its own handlers.
+            Workload::Consume if client == Client::Kit => &[Loop],
+            // An ack that covers others is only right when they are handled in order.
+            Workload::Consume if shape.acks == Acks::MergedByHand && client.is_peer() => &[Loop],
+            // A loop would finish these in order.
+            Workload::Consume if shape.work == Work::Yield => &[Concurrent, Tasks],
+            Workload::Consume => &[Loop, Concurrent, Tasks],
+        };
+        runtimes
+            .iter()
+            .flat_map(|&runtime| pipelines.iter().map(move |&pipeline| Self { runtime, pipeline }))
+            .collect()
+    }
+}
+
+impl fmt::Display for Style {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.runtime, self.pipeline)
+    }
+}
