@@ -50,13 +50,8 @@ fn docker<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Result<String> {
 }
 
 fn obtain(image: &str) -> Result<()> {
-    ensure!(
-        cfg!(feature = "containers"),
-        "built without the feature `containers`"
-    );
-    docker(["version"])
-        .ok()
-        .context("Docker is not available")?;
+    ensure!(cfg!(feature = "containers"), "built without the feature `containers`");
+    docker(["version"]).ok().context("Docker is not available")?;
     if docker(["image", "inspect", "--", image]).is_ok() {
         return Ok(());
     }
@@ -73,9 +68,7 @@ fn pull(image: &str) -> Result<()> {
     let lines = BufReader::new(child.stdout.take().context("no pipe from docker")?).lines();
     let (progress, heard) = mpsc::channel();
     std::thread::spawn(move || {
-        lines
-            .map_while(Result::ok)
-            .try_for_each(|line| progress.send(line))
+        lines.map_while(Result::ok).try_for_each(|line| progress.send(line))
     });
 
     let mut limit = FIRST_ANSWER_LIMIT;
@@ -91,11 +84,7 @@ fn pull(image: &str) -> Result<()> {
         }
     }
     let output = child.wait_with_output()?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }
 
@@ -189,10 +178,7 @@ fn create(name: &str, spec: &Spec) -> Result<()> {
         .with_host_config_modifier(|host| {
             // Docker's default is every interface, and these servers have well-known passwords.
             host.publish_all_ports = Some(false);
-            let bindings = host
-                .port_bindings
-                .iter_mut()
-                .flat_map(|ports| ports.values_mut());
+            let bindings = host.port_bindings.iter_mut().flat_map(|ports| ports.values_mut());
             for binding in bindings.flatten().flatten() {
                 binding.host_ip = Some("127.0.0.1".to_owned());
             }
@@ -209,15 +195,10 @@ fn create(name: &str, spec: &Spec) -> Result<()> {
 
     // On a thread of its own, since the caller may be inside a runtime.
     let start = move || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         // The guard removes the container; this handle would do so as soon as it is dropped.
         std::mem::forget(runtime.block_on(request.start())?);
         Ok(())
     };
-    std::thread::spawn(start)
-        .join()
-        .ok()
-        .context("testcontainers panicked")?
+    std::thread::spawn(start).join().ok().context("testcontainers panicked")?
 }

@@ -8,11 +8,7 @@ use anyhow::{Context, Result, ensure};
 /// Installs what `arguments` name, unless it is there already, and returns its prefix.
 pub(super) fn install<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Result<PathBuf> {
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/install");
-    let prefix = output(
-        Command::new(script)
-            .args(arguments)
-            .stderr(Stdio::inherit()),
-    )?;
+    let prefix = output(Command::new(script).args(arguments).stderr(Stdio::inherit()))?;
     Ok(prefix.trim_end().into())
 }
 
@@ -25,9 +21,7 @@ pub fn python() -> Command {
 /// What a command prints. If it fails, the error holds what it said.
 pub(super) fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
-    let output = command
-        .output()
-        .with_context(|| format!("cannot run {program}"))?;
+    let output = command.output().with_context(|| format!("cannot run {program}"))?;
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(

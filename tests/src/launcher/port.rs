@@ -22,9 +22,7 @@ impl Port {
             TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
             Some(Self { number, _claim })
         };
-        (0..1000)
-            .find_map(|_| claim(fastrand::u16(RANGE)))
-            .context("found no free loopback port")
+        (0..1000).find_map(|_| claim(fastrand::u16(RANGE))).context("found no free loopback port")
     }
 
     pub(crate) fn number(&self) -> u16 {

@@ -41,11 +41,7 @@ impl Postgres {
         let host = if let Some(image) = choose_image("POSTGRES_IMAGE", "postgres:17")? {
             Host::Container(Container::start(&Spec {
                 image,
-                command: ["postgres"]
-                    .into_iter()
-                    .chain(options)
-                    .map(String::from)
-                    .collect(),
+                command: ["postgres"].into_iter().chain(options).map(String::from).collect(),
                 environment: vec![
                     ("POSTGRES_HOST_AUTH_METHOD", "trust".into()),
                     ("PGPORT", number),
@@ -56,28 +52,13 @@ impl Postgres {
         } else {
             let mut command = initialise(directory.path())?;
             command.args(options);
-            Host::Private(Box::new(Private::spawn(
-                command,
-                CRASH,
-                directory.path().join("log"),
-            )?))
+            Host::Private(Box::new(Private::spawn(command, CRASH, directory.path().join("log"))?))
         };
         // A startup message, answered by an authentication message.
         let greeting = b"\0\0\0\x17\0\x03\0\0user\0postgres\0\0";
-        let server = Server::new(
-            host,
-            Probe {
-                address: port.address(),
-                greeting,
-                answer: b"R",
-            },
-        );
+        let server = Server::new(host, Probe { address: port.address(), greeting, answer: b"R" });
         server.wait_until_ready()?;
-        Ok(Self {
-            server,
-            port,
-            _directory: directory,
-        })
+        Ok(Self { server, port, _directory: directory })
     }
 
     /// The one server that the tests of a process share. A test that kills it launches its own.
@@ -145,11 +126,6 @@ fn initialise(directory: &Path) -> Result<Command> {
         "--no-sync",
     ]))?;
     let mut server = command("postgres");
-    server.args([
-        "-c",
-        "listen_addresses=127.0.0.1",
-        "-c",
-        "unix_socket_directories=",
-    ]);
+    server.args(["-c", "listen_addresses=127.0.0.1", "-c", "unix_socket_directories="]);
     Ok(server)
 }

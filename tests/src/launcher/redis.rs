@@ -27,22 +27,10 @@ impl Redis {
     pub fn launch() -> Result<Self> {
         let (directory, port) = (Scratch::new("redis")?, Port::reserve()?);
         let number = port.number().to_string();
-        let options = [
-            "--port",
-            &number,
-            "--appendonly",
-            "yes",
-            "--save",
-            "",
-            "--protected-mode",
-            "no",
-        ];
+        let options =
+            ["--port", &number, "--appendonly", "yes", "--save", "", "--protected-mode", "no"];
         let host = if let Some(image) = choose_image("REDIS_IMAGE", "redis:8")? {
-            let command = ["redis-server"]
-                .into_iter()
-                .chain(options)
-                .map(String::from)
-                .collect();
+            let command = ["redis-server"].into_iter().chain(options).map(String::from).collect();
             Host::Container(Container::start(&Spec {
                 image,
                 command,
@@ -51,10 +39,7 @@ impl Redis {
             })?)
         } else {
             let mut command = Command::new(install(["redis"])?.join("bin/redis-server"));
-            command
-                .args(options)
-                .args(["--bind", "127.0.0.1"])
-                .current_dir(directory.path());
+            command.args(options).args(["--bind", "127.0.0.1"]).current_dir(directory.path());
             Host::Private(Box::new(Private::spawn(
                 command,
                 Signal::KILL,
@@ -63,18 +48,10 @@ impl Redis {
         };
         let server = Server::new(
             host,
-            Probe {
-                address: port.address(),
-                greeting: b"PING\r\n",
-                answer: b"+PONG",
-            },
+            Probe { address: port.address(), greeting: b"PING\r\n", answer: b"+PONG" },
         );
         server.wait_until_ready()?;
-        Ok(Self {
-            server,
-            port,
-            _directory: directory,
-        })
+        Ok(Self { server, port, _directory: directory })
     }
 
     /// The one server that the tests of a process share. A test that kills it launches its own.
@@ -97,8 +74,7 @@ impl Redis {
     #[track_caller]
     pub fn command(&self, arguments: &[&str]) -> String {
         let mut cli = self.server.tool("redis-cli");
-        cli.args(["-e", "-p", &self.port.number().to_string()])
-            .args(arguments);
+        cli.args(["-e", "-p", &self.port.number().to_string()]).args(arguments);
         must(output(&mut cli)).trim_end().to_owned()
     }
 

@@ -55,12 +55,7 @@ impl Private {
         let file = File::options().create(true).append(true).open(&log)?;
         command.stdout(file.try_clone()?).stderr(file);
         let process = Some(Process::spawn(&mut command, farewell)?);
-        Ok(Self {
-            command,
-            farewell,
-            log,
-            process,
-        })
+        Ok(Self { command, farewell, log, process })
     }
 }
 
@@ -78,10 +73,7 @@ pub(super) struct Server {
 
 impl Server {
     pub(super) fn new(host: Host, probe: Probe) -> Self {
-        Self {
-            host: Mutex::new(host),
-            probe,
-        }
+        Self { host: Mutex::new(host), probe }
     }
 
     fn host(&self) -> MutexGuard<'_, Host> {
@@ -137,20 +129,15 @@ impl Server {
         let log = self.log();
         let lines: Vec<_> = log.lines().collect();
         let tail = lines[lines.len().saturating_sub(40)..].join("\n");
-        bail!(
-            "the server for {} did not come up; its log ends:\n{tail}",
-            self.probe.address
-        )
+        bail!("the server for {} did not come up; its log ends:\n{tail}", self.probe.address)
     }
 
     pub(super) fn signal(&self, signal: Signal) -> Result<()> {
         match &mut *self.host() {
             Host::Container(container) => container.signal(signal),
-            Host::Private(private) => private
-                .process
-                .as_mut()
-                .context("the server is not running")?
-                .signal(signal),
+            Host::Private(private) => {
+                private.process.as_mut().context("the server is not running")?.signal(signal)
+            }
         }
     }
 

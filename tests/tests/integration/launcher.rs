@@ -18,11 +18,7 @@ struct Talker {
 
 impl Talker {
     fn spawn(command: &mut Command) -> Self {
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap());
         Self { child, lines }
     }
@@ -30,7 +26,8 @@ impl Talker {
     /// Runs `script` with pika imported, `url` and `name` set, and `connect()` giving a channel.
     fn pika(url: &str, name: &str, script: &str) -> Self {
         let prelude = "
-import ssl, sys, pika
+import signal, ssl, sys, pika
+signal.alarm(60)  # so that a test that waits for a line fails instead of hanging
 url, name = sys.argv[1:]
 parameters = pika.URLParameters(url)
 parameters.client_properties = {'connection_name': name}
@@ -83,33 +80,15 @@ except pika.exceptions.ConnectionClosedByBroker as closed: print(closed.reply_co
         );
         let mut client = Talker::pika(&broker.url(), &name, &script);
         assert_eq!(client.line(), "consuming");
-        let counts = |ready, unacked, consumers| {
-            Some(QueueCounts {
-                ready,
-                unacked,
-                consumers,
-            })
-        };
-        eventually("two are unacked", async || {
-            broker.queue(&name) == counts(3, 2, 1)
-        })
-        .await;
+        let counts = |ready, unacked, consumers| Some(QueueCounts { ready, unacked, consumers });
+        eventually("two are unacked", async || broker.queue(&name) == counts(3, 2, 1)).await;
 
         let connections = broker.connections();
-        let ours = connections
-            .iter()
-            .find(|connection| connection.name == name)
-            .unwrap();
-        assert_eq!(
-            (&*ours.user, &*ours.vhost, ours.channels),
-            ("guest", "/", 1)
-        );
+        let ours = connections.iter().find(|connection| connection.name == name).unwrap();
+        assert_eq!((&*ours.user, &*ours.vhost, ours.channels), ("guest", "/", 1));
         assert_eq!(broker.close_connections_named(&name), 1);
         assert_eq!(client.line(), "320");
-        eventually("all are back", async || {
-            broker.queue(&name) == counts(5, 0, 0)
-        })
-        .await;
+        eventually("all are back", async || broker.queue(&name) == counts(5, 0, 0)).await;
         broker.delete_queue(&name);
         assert_eq!(broker.queue(&name), None);
     }
@@ -122,14 +101,7 @@ fn adds_users_vhosts_and_permissions() {
     broker.add_user(&user, "old");
     broker.add_user(&user, "secret");
     broker.add_vhost(&vhost);
-    broker.set_permissions(
-        &user,
-        &vhost,
-        Permissions {
-            configure: "^mine$",
-            ..Permissions::ALL
-        },
-    );
+    broker.set_permissions(&user, &vhost, Permissions { configure: "^mine$", ..Permissions::ALL });
     let script = "
 channel = connect()
 print(channel.queue_declare('mine', durable=True).method.queue)
@@ -151,12 +123,7 @@ fn a_failed_eval_names_its_cause() {
 #[test]
 fn a_client_certificate_logs_in_by_its_common_name() {
     let broker = RabbitMq::shared();
-    let Tls {
-        ca,
-        client_certificate,
-        client_key,
-        ..
-    } = broker.tls();
+    let Tls { ca, client_certificate, client_key, .. } = broker.tls();
     let script = format!(
         "
 context = ssl.create_default_context(cafile={ca:?})
@@ -170,21 +137,14 @@ input()"
     let name = unique("external");
     let mut client = Talker::pika(&format!("amqps://{}", broker.tls_address()), &name, &script);
     assert_eq!(client.line(), "connected");
-    let ours = broker
-        .connections()
-        .into_iter()
-        .find(|connection| connection.name == name);
+    let ours = broker.connections().into_iter().find(|connection| connection.name == name);
     assert_eq!(ours.unwrap().user, Tls::CLIENT_NAME);
 }
 
 #[test]
 fn a_node_of_ones_own_is_configured_alarmed_frozen_and_restarted() {
     let timeout = Duration::from_secs(2);
-    let broker = RabbitMq::builder()
-        .mutual_tls()
-        .consumer_timeout(timeout)
-        .launch()
-        .unwrap();
+    let broker = RabbitMq::builder().mutual_tls().consumer_timeout(timeout).launch().unwrap();
     let setting = |key| broker.eval(&format!("application:get_env(rabbit, {key})"));
     assert_eq!(setting("consumer_timeout"), "{ok,2000}");
     assert_eq!(setting("channel_tick_interval"), "{ok,500}");
@@ -195,10 +155,7 @@ fn a_node_of_ones_own_is_configured_alarmed_frozen_and_restarted() {
         let script = "quorum().basic_publish('', name, b''); print('confirmed')";
         let mut client = Talker::pika(&broker.url(), "kept", script);
         wait_until("the publisher is blocked", || {
-            broker
-                .connections()
-                .iter()
-                .any(|connection| connection.state == "blocked")
+            broker.connections().iter().any(|connection| connection.state == "blocked")
         });
         broker.clear_alarm(alarm);
         assert_eq!(client.line(), "confirmed");
@@ -217,17 +174,10 @@ except pika.exceptions.ConnectionClosedByBroker as closed: print(closed.reply_co
     broker.freeze();
     let mut stream = TcpStream::connect(broker.address()).unwrap();
     stream.write_all(b"AMQP\0\0\x09\x01").unwrap();
-    stream
-        .set_read_timeout(Some(Duration::from_millis(200)))
-        .unwrap();
-    assert_eq!(
-        stream.read(&mut [0]).unwrap_err().kind(),
-        ErrorKind::WouldBlock
-    );
+    stream.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
     broker.thaw();
-    stream
-        .set_read_timeout(Some(broker_kit_tests::PATIENCE))
-        .unwrap();
+    stream.set_read_timeout(Some(broker_kit_tests::PATIENCE)).unwrap();
     stream.read_exact(&mut [0]).unwrap();
     drop(stream);
 
@@ -251,10 +201,7 @@ fn a_cluster_elects_another_leader_after_a_partition_and_a_kill() {
     let cluster = Cluster::launch().unwrap();
     let publish = |node: usize| {
         let script = "quorum().basic_publish('', name, b''); print('confirmed')";
-        assert_eq!(
-            Talker::pika(&cluster.node(node).url(), "work", script).line(),
-            "confirmed"
-        );
+        assert_eq!(Talker::pika(&cluster.node(node).url(), "work", script).line(), "confirmed");
     };
     publish(0);
     let first = cluster.leader("work");
@@ -292,13 +239,7 @@ fn nothing_is_left_after_kill_9_even_when_a_pull_failed_first() {
             .env("BROKER_KIT_SERVERS", "auto")
             .env("RABBITMQ_IMAGE", format!("{}/rabbitmq", registry.address())),
     );
-    let address = launcher
-        .line()
-        .split(['@', '/'])
-        .nth(3)
-        .unwrap()
-        .parse()
-        .unwrap();
+    let address = launcher.line().split(['@', '/']).nth(3).unwrap().parse().unwrap();
     // The VM, epmd and the guards of their files all have the directory in their environment.
     let processes = || {
         let marker = scratch.to_str().unwrap();
@@ -312,25 +253,16 @@ fn nothing_is_left_after_kill_9_even_when_a_pull_failed_first() {
     assert!(!cfg!(target_os = "linux") || processes() > 3);
 
     drop(launcher);
-    wait_until("the broker is gone", || {
-        !listens(address) && processes() == 0
-    });
-    wait_until("its files are gone", || {
-        std::fs::remove_dir(&scratch).is_ok()
-    });
+    wait_until("the broker is gone", || !listens(address) && processes() == 0);
+    wait_until("its files are gone", || std::fs::remove_dir(&scratch).is_ok());
 }
 
 #[test]
 fn with_broker_uses_amqp_url_and_passes_on_the_exit_code() {
     let url = RabbitMq::shared().url();
-    let output = with_broker(r#"printf %s "$AMQP_URL"; exit 7"#)
-        .env("AMQP_URL", &url)
-        .output()
-        .unwrap();
-    assert_eq!(
-        (output.status.code(), output.stdout),
-        (Some(7), url.into_bytes())
-    );
+    let output =
+        with_broker(r#"printf %s "$AMQP_URL"; exit 7"#).env("AMQP_URL", &url).output().unwrap();
+    assert_eq!((output.status.code(), output.stdout), (Some(7), url.into_bytes()));
 }
 
 #[test]
@@ -355,11 +287,5 @@ fn postgres_keeps_its_data_over_a_kill() {
 
 #[test]
 fn python_has_the_other_clients() {
-    assert!(
-        python()
-            .args(["-c", "import pika, rabbitkit"])
-            .status()
-            .unwrap()
-            .success()
-    );
+    assert!(python().args(["-c", "import pika, rabbitkit"]).status().unwrap().success());
 }

@@ -20,11 +20,7 @@ pub struct Permissions<'a> {
 
 impl Permissions<'_> {
     /// Everything.
-    pub const ALL: Self = Self {
-        configure: ".*",
-        write: ".*",
-        read: ".*",
-    };
+    pub const ALL: Self = Self { configure: ".*", write: ".*", read: ".*" };
 }
 
 /// A shortage that makes a broker block publishers.
@@ -67,9 +63,7 @@ pub struct QueueCounts {
 impl RabbitMq {
     /// The version, such as `4.2.5`.
     pub fn version(&self) -> String {
-        self.eval_rows("[[rabbit_misc:version()]]")
-            .concat()
-            .concat()
+        self.eval_rows("[[rabbit_misc:version()]]").concat().concat()
     }
 
     /// Adds a user without permissions, or changes the password of one that exists.
@@ -85,20 +79,13 @@ impl RabbitMq {
 
     /// Adds a virtual host, in which `guest` may do everything.
     pub fn add_vhost(&self, vhost: &str) {
-        self.eval(&format!(
-            "ok = rabbit_vhost:add({}, {ACTOR})",
-            binary(vhost)
-        ));
+        self.eval(&format!("ok = rabbit_vhost:add({}, {ACTOR})", binary(vhost)));
         self.set_permissions("guest", vhost, Permissions::ALL);
     }
 
     /// Replaces what a user may do in a virtual host.
     pub fn set_permissions(&self, user: &str, vhost: &str, permissions: Permissions<'_>) {
-        let Permissions {
-            configure,
-            write,
-            read,
-        } = permissions;
+        let Permissions { configure, write, read } = permissions;
         let arguments = [user, vhost, configure, write, read].map(binary).join(", ");
         self.eval(&format!(
             "ok = rabbit_auth_backend_internal:set_permissions({arguments}, {ACTOR})"
@@ -133,7 +120,7 @@ impl RabbitMq {
     pub fn close_connections_named(&self, prefix: &str) -> usize {
         let rows = self.eval_connections(&format!(
             r#"case binary:longest_common_prefix([Name, {}]) of
-                   {} -> catch rabbit_networking:close_connection(Pid, "closed by a test"), [closed];
+                   {} -> [closed || ok <- [catch rabbit_reader:shutdown(Pid, "closed by a test")]];
                    _ -> []
                end"#,
             binary(prefix),
@@ -176,29 +163,21 @@ impl RabbitMq {
              end",
         )?;
         let [ready, unacked, consumers] = [0, 1, 2].map(|cell| number(&rows[cell]));
-        Some(QueueCounts {
-            ready,
-            unacked,
-            consumers,
-        })
+        Some(QueueCounts { ready, unacked, consumers })
     }
 
     /// Deletes a queue in `/` behind its consumers' backs. Panics if there is none.
     pub fn delete_queue(&self, name: &str) {
         let delete =
             format!("{{ok, _}} = rabbit_amqqueue:delete(Queue, false, false, {ACTOR}), []");
-        assert!(
-            self.eval_queue("/", name, &delete).is_some(),
-            "there is no queue {name:?}"
-        );
+        assert!(self.eval_queue("/", name, &delete).is_some(), "there is no queue {name:?}");
     }
 
     /// Evaluates `row` with `Queue` bound, if the queue exists.
     pub(super) fn eval_queue(&self, vhost: &str, name: &str, row: &str) -> Option<Vec<String>> {
         let (vhost, name) = (binary(vhost), binary(name));
         let lookup = format!("rabbit_amqqueue:lookup(rabbit_misc:r({vhost}, queue, {name}))");
-        self.eval_rows(&format!("[begin {row} end || {{ok, Queue}} <- [{lookup}]]"))
-            .pop()
+        self.eval_rows(&format!("[begin {row} end || {{ok, Queue}} <- [{lookup}]]")).pop()
     }
 
     /// Moves the alarm's limit out of reach, and returns when the alarm is in force.
@@ -213,15 +192,12 @@ impl RabbitMq {
     /// Puts the configured limit back, and returns when the alarm is over.
     pub fn clear_alarm(&self, alarm: Alarm) {
         let (key, set) = match alarm {
-            Alarm::Memory => (
-                "vm_memory_high_watermark",
-                "vm_memory_monitor:set_vm_memory_high_watermark",
-            ),
+            Alarm::Memory => {
+                ("vm_memory_high_watermark", "vm_memory_monitor:set_vm_memory_high_watermark")
+            }
             Alarm::Disk => ("disk_free_limit", "rabbit_disk_monitor:set_disk_free_limit"),
         };
-        self.eval(&format!(
-            "{{ok, Limit}} = application:get_env(rabbit, {key}), {set}(Limit)"
-        ));
+        self.eval(&format!("{{ok, Limit}} = application:get_env(rabbit, {key}), {set}(Limit)"));
         wait_until("the alarm is cleared", || !self.has_alarm(alarm));
     }
 
@@ -232,13 +208,10 @@ impl RabbitMq {
             Alarm::Disk => "disk",
         };
         let key = format!("{{resource_limit, {resource}, node()}}");
-        self.eval(&format!(
-            "lists:keymember({key}, 1, rabbit_alarm:get_alarms())"
-        )) == "true"
+        self.eval(&format!("lists:keymember({key}, 1, rabbit_alarm:get_alarms())")) == "true"
     }
 }
 
 fn number(cell: &str) -> u64 {
-    cell.parse()
-        .unwrap_or_else(|_| panic!("the node sent {cell:?} for a number"))
+    cell.parse().unwrap_or_else(|_| panic!("the node sent {cell:?} for a number"))
 }

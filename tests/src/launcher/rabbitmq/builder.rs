@@ -69,19 +69,14 @@ impl Builder {
 
     /// Times out deliveries that stay unacknowledged for `timeout`, and checks for them often.
     pub fn consumer_timeout(self, timeout: Duration) -> Self {
-        self.config(format!("consumer_timeout = {}", timeout.as_millis()))
-            .channel_tick(timeout / 4)
+        self.config(format!("consumer_timeout = {}", timeout.as_millis())).channel_tick(timeout / 4)
     }
 
     /// Starts a single node and waits until it accepts AMQP connections.
     pub fn launch(self) -> Result<RabbitMq> {
         let version = variable("RABBITMQ_VERSION");
         let official = format!("rabbitmq:{}", version.as_deref().unwrap_or(DEFAULT_VERSION));
-        let image = if self.private {
-            None
-        } else {
-            choose_image("RABBITMQ_IMAGE", &official)?
-        };
+        let image = if self.private { None } else { choose_image("RABBITMQ_IMAGE", &official)? };
         let place = match image {
             Some(image) => Place::Container(image),
             None => Place::Private(Erlang::start()?),
@@ -95,14 +90,10 @@ impl Builder {
     pub fn launch_cluster(mut self) -> Result<Cluster> {
         let erlang = Erlang::start()?;
         let names = [0, 1, 2].map(|index| format!("rabbit{index}@localhost"));
-        self.config
-            .push("cluster_partition_handling = pause_minority".into());
-        self.config
-            .push("cluster_formation.peer_discovery_backend = classic_config".into());
+        self.config.push("cluster_partition_handling = pause_minority".into());
+        self.config.push("cluster_formation.peer_discovery_backend = classic_config".into());
         for (index, name) in names.iter().enumerate() {
-            self.config.push(format!(
-                "cluster_formation.classic_config.nodes.{index} = {name}"
-            ));
+            self.config.push(format!("cluster_formation.classic_config.nodes.{index} = {name}"));
         }
         let spawn = |name: &String| self.spawn(name, Place::Private(erlang.clone()));
         let nodes = names.iter().map(spawn).collect::<Result<Vec<_>>>()?;
@@ -112,6 +103,7 @@ impl Builder {
 
     fn complete(&self, node: &RabbitMq) -> Result<()> {
         node.server.wait_until_ready()?;
+        node.wait_until_booted();
         if self.tls {
             node.add_user(Tls::CLIENT_NAME, &unique("unused"));
             node.set_permissions(Tls::CLIENT_NAME, "/", Permissions::ALL);
@@ -122,20 +114,14 @@ impl Builder {
     fn spawn(&self, name: &str, place: Place) -> Result<RabbitMq> {
         let directory = Scratch::new("rabbitmq")?;
         let port = Port::reserve()?;
-        let tls = if self.tls {
-            Some((Port::reserve()?, Tls::generate()?))
-        } else {
-            None
-        };
+        let tls = if self.tls { Some((Port::reserve()?, Tls::generate()?)) } else { None };
         let interface = match place {
             Place::Container(_) => "0.0.0.0",
             Place::Private(_) => "127.0.0.1",
         };
         let files = self.write_config(&directory, interface, &port, tls.as_ref())?;
-        let mut environment: Vec<_> = files
-            .iter()
-            .map(|(key, path)| (*key, path.display().to_string()))
-            .collect();
+        let mut environment: Vec<_> =
+            files.iter().map(|(key, path)| (*key, path.display().to_string())).collect();
         environment.push(("RABBITMQ_NODENAME", name.to_owned()));
 
         let (host, control) = match place {
@@ -154,40 +140,21 @@ impl Builder {
                         [&tls.ca, &tls.server_certificate, &tls.server_key].map(Clone::clone),
                     );
                 }
-                (
-                    Host::Container(Container::start(&spec)?),
-                    Control::Container,
-                )
+                (Host::Container(Container::start(&spec)?), Control::Container)
             }
             Place::Private(erlang) => {
                 let distribution = Port::reserve()?;
                 let mut command = erlang.server(directory.path(), &distribution);
                 command.envs(environment);
                 let private = Private::spawn(command, Signal::KILL, directory.path().join("log"))?;
-                (
-                    Host::Private(Box::new(private)),
-                    Control::Private {
-                        erlang,
-                        distribution,
-                    },
-                )
+                (Host::Private(Box::new(private)), Control::Private { erlang, distribution })
             }
         };
         // The answer is the start of a method frame on channel 0.
-        let probe = Probe {
-            address: port.address(),
-            greeting: b"AMQP\0\0\x09\x01",
-            answer: &[1, 0, 0],
-        };
+        let probe =
+            Probe { address: port.address(), greeting: b"AMQP\0\0\x09\x01", answer: &[1, 0, 0] };
         let server = Server::new(host, probe);
-        Ok(RabbitMq {
-            server,
-            control,
-            name: name.to_owned(),
-            port,
-            tls,
-            _directory: directory,
-        })
+        Ok(RabbitMq { server, control, name: name.to_owned(), port, tls, _directory: directory })
     }
 
     /// Returns each file with the variable that tells RabbitMQ of it.
@@ -212,10 +179,7 @@ impl Builder {
             lines.extend([
                 format!("listeners.ssl.default = {interface}:{}", port.number()),
                 format!("ssl_options.cacertfile = {}", tls.ca.display()),
-                format!(
-                    "ssl_options.certfile = {}",
-                    tls.server_certificate.display()
-                ),
+                format!("ssl_options.certfile = {}", tls.server_certificate.display()),
                 format!("ssl_options.keyfile = {}", tls.server_key.display()),
                 "ssl_options.verify = verify_peer".into(),
                 "ssl_options.fail_if_no_peer_cert = false".into(),
@@ -229,18 +193,9 @@ impl Builder {
         lines.extend_from_slice(&self.config);
         let advanced = format!("[{{rabbit, [{}]}}].", self.settings.join(", "));
         Ok([
-            (
-                "RABBITMQ_CONFIG_FILE",
-                directory.write("rabbitmq.conf", &(lines.join("\n") + "\n"))?,
-            ),
-            (
-                "RABBITMQ_ADVANCED_CONFIG_FILE",
-                directory.write("advanced.config", &advanced)?,
-            ),
-            (
-                "RABBITMQ_ENABLED_PLUGINS_FILE",
-                directory.write("enabled_plugins", plugins)?,
-            ),
+            ("RABBITMQ_CONFIG_FILE", directory.write("rabbitmq.conf", &(lines.join("\n") + "\n"))?),
+            ("RABBITMQ_ADVANCED_CONFIG_FILE", directory.write("advanced.config", &advanced)?),
+            ("RABBITMQ_ENABLED_PLUGINS_FILE", directory.write("enabled_plugins", plugins)?),
         ])
     }
 }
@@ -267,33 +222,14 @@ impl Erlang {
         let home = Scratch::new("erlang")?;
         let cookie = format!("c{:032x}", fastrand::u128(..));
         let cookie_file = home.write(".erlang.cookie", &cookie)?;
-        std::fs::set_permissions(
-            cookie_file,
-            std::os::unix::fs::PermissionsExt::from_mode(0o400),
-        )?;
+        std::fs::set_permissions(cookie_file, std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
 
         let epmd_port = Port::reserve()?;
         let mut epmd = Command::new(prefix.join("bin/epmd"));
-        epmd.args([
-            "-address",
-            "127.0.0.1",
-            "-port",
-            &epmd_port.number().to_string(),
-        ]);
-        let _epmd = Process::spawn(
-            epmd.stdout(Stdio::null()).stderr(Stdio::null()),
-            Signal::KILL,
-        )?;
-        wait_until("epmd listens", || {
-            TcpStream::connect(epmd_port.address()).is_ok()
-        });
-        Ok(Arc::new(Self {
-            prefix,
-            cookie,
-            _epmd,
-            epmd_port,
-            home,
-        }))
+        epmd.args(["-address", "127.0.0.1", "-port", &epmd_port.number().to_string()]);
+        let _epmd = Process::spawn(epmd.stdout(Stdio::null()).stderr(Stdio::null()), Signal::KILL)?;
+        wait_until("epmd listens", || TcpStream::connect(epmd_port.address()).is_ok());
+        Ok(Arc::new(Self { prefix, cookie, _epmd, epmd_port, home }))
     }
 
     /// A program of the installation, cut off from the user's own RabbitMQ and Erlang settings.
@@ -329,10 +265,7 @@ impl Erlang {
             .env("RABBITMQ_DIST_PORT", distribution.number().to_string())
             .env("RABBITMQ_MNESIA_BASE", directory.join("data"))
             .env("RABBITMQ_LOG_BASE", directory)
-            .env(
-                "RABBITMQ_PLUGINS_DIR",
-                self.prefix.join("lib/rabbitmq/plugins"),
-            );
+            .env("RABBITMQ_PLUGINS_DIR", self.prefix.join("lib/rabbitmq/plugins"));
         command
     }
 }

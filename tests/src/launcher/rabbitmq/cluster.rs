@@ -44,10 +44,7 @@ impl Cluster {
     pub fn leader(&self, queue: &str) -> usize {
         let mut leader = None;
         wait_until_within(SETTLE_LIMIT, &format!("{queue} has a leader"), || {
-            leader = self
-                .nodes
-                .iter()
-                .position(|node| node.is_running() && leads(node, queue));
+            leader = self.nodes.iter().position(|node| node.is_running() && leads(node, queue));
             leader.is_some()
         });
         leader.expect("the wait ended")
@@ -89,14 +86,9 @@ impl Cluster {
     }
 
     fn for_peers_of(&self, index: usize, expressions: &str) {
-        let names: Vec<_> = self
-            .nodes
-            .iter()
-            .map(|node| format!("'{}'", node.name))
-            .collect();
+        let names: Vec<_> = self.nodes.iter().map(|node| format!("'{}'", node.name)).collect();
         let peers = format!("[{}] -- [node()]", names.join(", "));
-        self.node(index)
-            .eval(&format!("[begin {expressions} end || Peer <- {peers}]"));
+        self.node(index).eval(&format!("[begin {expressions} end || Peer <- {peers}]"));
     }
 }
 
@@ -106,6 +98,5 @@ fn leads(node: &RabbitMq, queue: &str) -> bool {
         return false;
     }
     let role = "{Name, _} = amqqueue:get_pid(Queue), [element(2, Row) || Row <- ets:lookup(ra_state, Name)]";
-    node.eval_queue("/", queue, role)
-        .is_some_and(|role| role == ["leader"])
+    node.eval_queue("/", queue, role).is_some_and(|role| role == ["leader"])
 }

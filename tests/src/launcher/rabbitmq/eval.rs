@@ -24,9 +24,7 @@ impl RabbitMq {
     /// Erlang prints it, on one line. Takes milliseconds on a private node.
     #[track_caller]
     pub fn eval(&self, expressions: &str) -> String {
-        must(self.eval_text(&format!(
-            r#"io_lib:format("~0tp", [begin {expressions} end])"#
-        )))
+        must(self.eval_text(&format!(r#"io_lib:format("~0tp", [begin {expressions} end])"#)))
     }
 
     /// Evaluates expressions that yield a list of rows, each a list of binaries, atoms and integers.
@@ -49,9 +47,8 @@ impl RabbitMq {
                catch Class_:Reason_ -> io:format("{FENCE}~p{FENCE}~0tp{FENCE}", [Class_, Reason_])
                end."#
         );
-        let printed = self
-            .run(&program)
-            .with_context(|| format!("cannot evaluate {expression}"))?;
+        let printed =
+            self.run(&program).with_context(|| format!("cannot evaluate {expression}"))?;
         match printed.split(FENCE).collect::<Vec<_>>()[..] {
             [_, "ok", text, _] => Ok(text.to_owned()),
             [_, class, reason, _] => bail!("{class} {reason} in {expression}"),
@@ -60,30 +57,14 @@ impl RabbitMq {
     }
 
     fn run(&self, program: &str) -> Result<String> {
-        let Control::Private {
-            erlang,
-            distribution,
-        } = &self.control
-        else {
+        let Control::Private { erlang, distribution } = &self.control else {
             // An image need not have `erl_call`.
             return output(self.ctl_command().args(["eval", program]));
         };
         let mut command = erlang.command("lib/erlang/bin/erl_call");
         command
-            .args([
-                "-address",
-                &distribution.address().to_string(),
-                "-c",
-                &erlang.cookie,
-            ])
-            .args([
-                "-h",
-                &crate::unique("call"),
-                "-timeout",
-                "60",
-                "-fetch_stdout",
-                "-e",
-            ]);
+            .args(["-address", &distribution.address().to_string(), "-c", &erlang.cookie])
+            .args(["-h", &crate::unique("call"), "-timeout", "60", "-fetch_stdout", "-e"]);
         let (reader, mut writer) = std::io::pipe()?;
         std::thread::scope(|scope| {
             scope.spawn(move || writeln!(writer, "{program}"));

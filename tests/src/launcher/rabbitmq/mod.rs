@@ -38,10 +38,7 @@ pub struct RabbitMq {
 #[derive(Debug)]
 enum Control {
     Container,
-    Private {
-        erlang: Arc<builder::Erlang>,
-        distribution: Port,
-    },
+    Private { erlang: Arc<builder::Erlang>, distribution: Port },
 }
 
 impl RabbitMq {
@@ -60,12 +57,7 @@ impl RabbitMq {
     /// or stops the node launches its own.
     pub fn shared() -> &'static Self {
         static SHARED: OnceLock<Result<RabbitMq>> = OnceLock::new();
-        let launch = || {
-            Self::builder()
-                .tls()
-                .channel_tick(Duration::from_millis(500))
-                .launch()
-        };
+        let launch = || Self::builder().tls().channel_tick(Duration::from_millis(500)).launch();
         launch_once(&SHARED, launch)
     }
 
@@ -106,16 +98,11 @@ impl RabbitMq {
 
     /// [`Self::tls_url`] at another address, such as a proxy's.
     pub fn tls_url_at(&self, address: SocketAddr) -> String {
-        format!(
-            "amqps://guest:guest@{address}/%2f?cacertfile={}",
-            self.tls().ca.display()
-        )
+        format!("amqps://guest:guest@{address}/%2f?cacertfile={}", self.tls().ca.display())
     }
 
     fn tls_listener(&self) -> &(Port, Tls) {
-        self.tls
-            .as_ref()
-            .expect("the broker was launched without TLS")
+        self.tls.as_ref().expect("the broker was launched without TLS")
     }
 
     /// The id of the VM's process while a private node runs.
@@ -149,7 +136,14 @@ impl RabbitMq {
     /// 10 ms, from which it accepts AMQP connections.
     #[track_caller]
     pub fn start(&self) -> Instant {
-        must(self.server.start())
+        let accepting = must(self.server.start());
+        self.wait_until_booted();
+        accepting
+    }
+
+    /// The listeners open a moment before the node counts as running and can be administered.
+    fn wait_until_booted(&self) {
+        crate::wait_until("the node has booted", || self.eval("rabbit:is_running()") == "true");
     }
 
     /// `SIGSTOP`: sockets stay open and fall silent.

@@ -71,8 +71,6 @@ impl Tls {
 fn named(common_name: &str, hosts: &[&str]) -> Result<CertificateParams> {
     let hosts: Vec<_> = hosts.iter().map(ToString::to_string).collect();
     let mut params = CertificateParams::new(hosts)?;
-    params
-        .distinguished_name
-        .push(DnType::CommonName, common_name);
+    params.distinguished_name.push(DnType::CommonName, common_name);
     Ok(params)
 }
