@@ -114,24 +114,13 @@ impl Proxy {
     /// Starts a proxy that follows `schedule`.
     pub fn with_schedule(server: SocketAddr, schedule: Schedule) -> Result<Self> {
         anyhow::ensure!(!schedule.faults.is_empty(), "the schedule has no faults");
-        anyhow::ensure!(
-            !schedule.gap.is_empty(),
-            "the schedule's gap is an empty range"
-        );
-        Self::launch(
-            server,
-            Rules {
-                schedule: Some(schedule),
-                ..Rules::default()
-            },
-        )
+        anyhow::ensure!(!schedule.gap.is_empty(), "the schedule's gap is an empty range");
+        Self::launch(server, Rules { schedule: Some(schedule), ..Rules::default() })
     }
 
     fn launch(server: SocketAddr, rules: Rules) -> Result<Self> {
         let port = Port::reserve()?;
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (_stop, stopped) = oneshot::channel();
         let proxy = Self {
             shared: Arc::new(Shared {
@@ -173,9 +162,7 @@ impl Proxy {
     /// Holds back one direction or both, on open and new connections, until [`Self::resume`].
     pub fn stall(&self, direction: Direction) {
         self.shared.count(|counts| counts.stalls += 1);
-        self.shared
-            .rules
-            .send_modify(|rules| rules.stalled = Some(direction));
+        self.shared.rules.send_modify(|rules| rules.stalled = Some(direction));
     }
 
     /// Silences the open connections until [`Self::resume`], while new ones work: a firewall has
@@ -183,9 +170,7 @@ impl Proxy {
     pub fn stall_open_connections(&self) {
         self.shared.count(|counts| counts.stalls += 1);
         let accepted = self.counts().connections;
-        self.shared
-            .rules
-            .send_modify(|rules| rules.abandoned_below = accepted);
+        self.shared.rules.send_modify(|rules| rules.abandoned_below = accepted);
     }
 
     /// Ends the stalls that were commanded. What they held back is passed on.
@@ -218,8 +203,7 @@ impl Proxy {
                 bound = self.run(TcpListener::bind(self.address())).ok();
                 bound.is_some()
             });
-            self.runtime
-                .spawn(listen(bound.expect("the wait ended"), self.shared.clone()))
+            self.runtime.spawn(listen(bound.expect("the wait ended"), self.shared.clone()))
         });
         Instant::now()
     }
@@ -244,10 +228,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 async fn listen(listener: TcpListener, shared: Arc<Shared>) {
     loop {
-        let (client, _) = listener
-            .accept()
-            .await
-            .expect("the proxy accepts connections");
+        let (client, _) = listener.accept().await.expect("the proxy accepts connections");
         let connection = Connection::open(shared.clone());
         let mut connections = lock(&shared.connections);
         while connections.try_join_next().is_some() {}
@@ -295,16 +276,11 @@ impl Connection {
         let mut buffer = vec![0; 64 * 1024];
         let mut to_dribble = 0;
         loop {
-            let (mut gap, fault) = faults
-                .next()
-                .map_or((u64::MAX, None), |(gap, fault)| (gap, Some(fault)));
+            let (mut gap, fault) =
+                faults.next().map_or((u64::MAX, None), |(gap, fault)| (gap, Some(fault)));
             // The gap begins where a dribble ends.
             while gap > 0 || to_dribble > 0 {
-                let limit = if to_dribble > 0 {
-                    1
-                } else {
-                    gap.min(buffer.len() as u64) as usize
-                };
+                let limit = if to_dribble > 0 { 1 } else { gap.min(buffer.len() as u64) as usize };
                 let read = from.read(&mut buffer[..limit]).await;
                 self.passage(half).await;
                 let bytes = &buffer[..read?];
@@ -353,10 +329,7 @@ impl Connection {
         let mut random =
             fastrand::Rng::with_seed(fastrand::Rng::with_seed(schedule.seed).u64(..) ^ stream);
         Box::new(std::iter::from_fn(move || {
-            Some((
-                random.u64(schedule.gap.clone()),
-                *random.choice(&schedule.faults)?,
-            ))
+            Some((random.u64(schedule.gap.clone()), *random.choice(&schedule.faults)?))
         }))
     }
 

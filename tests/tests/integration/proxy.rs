@@ -20,10 +20,7 @@ impl Rig {
             Some(schedule) => Proxy::with_schedule(address, schedule),
             None => Proxy::start(address),
         };
-        Self {
-            proxy: proxy.unwrap(),
-            listener,
-        }
+        Self { proxy: proxy.unwrap(), listener }
     }
 
     /// The client's and the server's end of a new connection.
@@ -49,10 +46,7 @@ fn assert_passes(mut from: &TcpStream, to: &TcpStream) {
 #[track_caller]
 fn assert_held(mut from: &TcpStream, to: &TcpStream) {
     from.write_all(b"h").unwrap();
-    assert_eq!(
-        read_within(Duration::from_millis(100), to),
-        Err(ErrorKind::WouldBlock)
-    );
+    assert_eq!(read_within(Duration::from_millis(100), to), Err(ErrorKind::WouldBlock));
 }
 
 /// Sends `bytes`, closes, and returns what arrived.
@@ -79,10 +73,7 @@ fn a_seed_fixes_the_offsets_of_cuts() {
             assert_eq!(transfer(&[1; 1000], &client, &server).len(), 1000);
             transfer(&[2; 1000], &server, &client).len()
         });
-        assert_eq!(
-            (rig.proxy.counts().connections, rig.proxy.counts().cuts),
-            (4, 4)
-        );
+        assert_eq!((rig.proxy.counts().connections, rig.proxy.counts().cuts), (4, 4));
 
         let (client, server) = rig.connect();
         rig.proxy.end_schedule();
@@ -145,9 +136,7 @@ async fn refuses_cuts_and_accepts_again_from_inside_a_runtime() {
     let rig = Rig::new(None);
     let (client, server) = rig.connect();
     rig.proxy.refuse();
-    wait_until("connections are refused", || {
-        TcpStream::connect(rig.proxy.address()).is_err()
-    });
+    wait_until("connections are refused", || TcpStream::connect(rig.proxy.address()).is_err());
     assert_passes(&client, &server);
 
     rig.proxy.cut_all();
