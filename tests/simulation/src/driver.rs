@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use amqp_engine::machine::{Machine, Reader, Transmit, Wakes};
-use amqp_engine::{ConnectOptions, Error};
+use amqp_engine::{ConnectOptions, Error, Status};
 use bytes::{Buf, BufMut, BytesMut};
 
 use crate::Dice;
@@ -27,6 +27,7 @@ pub struct Driver {
     pub deadline: Option<Instant>,
     last_read: Instant,
     last_write: Instant,
+    pub has_logged_in: bool,
     /// Set once the driver has seen the connection end.
     pub cause: Option<Error>,
 }
@@ -43,6 +44,7 @@ impl Driver {
             deadline: None,
             last_read: now,
             last_write: now,
+            has_logged_in: false,
             cause: None,
         }
     }
@@ -79,6 +81,7 @@ impl Driver {
         self.deadline = self.machine.poll_timeout();
         self.machine.poll_wakes(&mut self.wakes);
         self.wakes.run();
+        self.has_logged_in |= matches!(*self.machine.status().borrow(), Status::Open);
         self.cause = self.machine.cause().cloned();
         self.check_heartbeats(now, had_backlog);
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use amqp_codec::method::MethodId;
 use amqp_engine::Settlement;
 use bytes::Bytes;
 
@@ -69,7 +70,8 @@ pub struct Published {
 #[derive(Default)]
 pub struct Life {
     pub open_at_broker: bool,
-    pub closed_by_broker: bool,
+    /// The method that the broker blamed, if it closed the channel.
+    pub closed_by_broker: Option<MethodId>,
     /// Whether the close came while a quorum queue could still forget acks.
     pub lost_acks: bool,
     /// The publishes that arrived, in order.

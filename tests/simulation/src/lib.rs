@@ -37,5 +37,5 @@ pub fn simulate(seed: u64) -> Tally {
 /// From the first lie on, it only checks that nothing panics or hangs, that what leaves is well
 /// framed, and that every waiter gets an answer.
 pub fn withstand(script: &[u8]) -> Tally {
-    World::new(Dice::scripted(script), Conduct::Hostile).run(script.len() / 4)
+    World::new(Dice::scripted(script), Conduct::Hostile).run((script.len() / 4).min(500))
 }

@@ -30,6 +30,8 @@ enum Step {
     Stall,
     Cut,
     Calm,
+    /// Cancel, settle and close, in the order that loses acks on a quorum queue.
+    WindDown,
 }
 
 /// Each step with its usual weight. A seed leaves some out and triples others, so that rare
@@ -59,12 +61,13 @@ const STEPS: &[(Step, usize)] = &[
     (Step::RunAll, 14),
     (Step::PassTime, 5),
     (Step::Calm, 2),
+    (Step::WindDown, 1),
 ];
 
 /// These strike one time in three that they come up.
 const FAULTS: &[Step] = &[
     Step::App(Operation::Disconnect),
-    Step::Broker(Event::CancelConsumer),
+    Step::Broker(Event::DeleteQueue),
     Step::Broker(Event::CloseChannel),
     Step::Broker(Event::CloseConnection),
     Step::Broker(Event::ToggleBlocked),
@@ -96,7 +99,10 @@ struct Link {
 impl Link {
     fn new(dice: &mut Dice, now: Instant) -> Self {
         let mut options = ConnectOptions::new("model", 0);
-        options.heartbeat = dice.pick(&[Heartbeat::Off, Heartbeat::Every(Duration::from_secs(4))]);
+        options.heartbeat = match dice.pick(&[0, 0, 4, 4, 1]) {
+            0 => Heartbeat::Off,
+            seconds => Heartbeat::Every(Duration::from_secs(seconds)),
+        };
         options.close_timeout = Duration::from_secs(2);
         options.publish_limits = limits(dice);
         let capacity = dice.pick(&[1 << 20, 65_536, 2048]);
@@ -164,6 +170,14 @@ impl World {
             Step::Stall => self.link.stalled ^= true,
             Step::Cut => self.cut(),
             Step::Calm => self.calm(),
+            Step::WindDown => {
+                use Operation::{Cancel, Close, Consume, Settle};
+                for operations in [&[Consume; 2][..], &[Cancel; 6], &[Settle, Settle, Close]] {
+                    self.step(Step::Broker(Event::Deliver));
+                    operations.iter().for_each(|&operation| self.step(Step::App(operation)));
+                    self.calm();
+                }
+            }
         }
     }
 
@@ -233,9 +247,12 @@ impl World {
     fn reconnect_if_ended(&mut self) {
         let Some(cause) = self.link.driver.cause.clone() else { return };
         // What was written may still arrive.
-        let Link { broker, socket, .. } = &mut self.link;
+        let Link { broker, socket, driver, .. } = &mut self.link;
         broker.read_the_rest(socket, &mut self.ledger, &mut self.dice);
-        broker.check_end(&cause, &mut self.ledger);
+        // A close during the login just drops the socket.
+        if driver.has_logged_in || !matches!(cause, Error::Closed) {
+            broker.check_end(&cause, &mut self.ledger);
+        }
         self.with_app(|app, context| app.connection_ended(&cause, context));
         self.link = Link::new(&mut self.dice, self.now);
         self.log_in();

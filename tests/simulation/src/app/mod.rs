@@ -6,6 +6,7 @@ mod publishes;
 
 use std::time::Instant;
 
+use amqp_codec::method::BasicConsume;
 use amqp_engine::machine::{ChannelEnd, ChannelKey};
 use amqp_engine::{ChannelMode, Error, PublishLimits, Settlement};
 
@@ -268,7 +269,9 @@ impl Channel {
         match end {
             Ok(()) => {
                 check!(ledger, self.state != State::Open, "a channel closed by itself");
-                check!(ledger, !life.closed_by_broker, "the broker's close passed for clean");
+                // The consumer that the engine starts only to cancel it may find its queue gone.
+                let is_clean = life.closed_by_broker.is_none_or(|cause| cause == BasicConsume::ID);
+                check!(ledger, is_clean, "the broker's close passed for clean");
                 let missing = life.missing_settlement();
                 check!(ledger, missing.is_none(), "a clean close lost {missing:?}");
                 check!(ledger, !life.lost_acks, "a clean close had no cancel after its acks");
@@ -277,7 +280,7 @@ impl Channel {
                 ledger.count("channel closed cleanly");
             }
             Err(Error::ChannelClosed(_)) => {
-                check!(ledger, life.closed_by_broker, "a channel got another's close");
+                check!(ledger, life.closed_by_broker.is_some(), "a channel got another's close");
                 ledger.count("channel closed by the broker");
             }
             Err(Error::Timeout(_)) => ledger.count("close timed out"),

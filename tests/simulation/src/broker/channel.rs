@@ -15,7 +15,7 @@ use super::inbound::Command;
 use super::outbox::Outbox;
 use super::publishes::{Publishes, note_unread};
 use crate::Dice;
-use crate::ledger::{Ledger, MISSING, check};
+use crate::ledger::{Ledger, check};
 
 pub struct Context<'a> {
     pub outbox: &'a mut Outbox,
@@ -101,7 +101,7 @@ impl Channel {
             Event::Reply => self.reply(cx),
             Event::Confirm => _ = self.confirm(cx),
             Event::Deliver => self.deliver_some(cx),
-            Event::CancelConsumer => self.cancel_consumer(cx),
+            Event::DeleteQueue => self.delete_queue(cx),
             _ => self.close(ReplyCode::PRECONDITION_FAILED, MethodId::default(), cx),
         }
     }
@@ -113,7 +113,9 @@ impl Channel {
 
     pub(super) fn close(&mut self, code: ReplyCode, cause: MethodId, cx: &mut Context<'_>) {
         cx.outbox.method(self.number, ChannelClose { code, text: "refused".into(), cause });
-        cx.ledger.lives[self.life].closed_by_broker = true;
+        let life = &mut cx.ledger.lives[self.life];
+        life.closed_by_broker = Some(cause);
+        life.lost_acks = self.deliveries.has_acks_at_risk();
         (self.closing, self.request) = (true, None);
     }
 
@@ -150,7 +152,7 @@ impl Channel {
             Method::QueuePurge(purge) => {
                 QueuePurgeOk { message_count: call_index(purge.queue).expect("an index") }.into()
             }
-            Method::BasicConsume(consume) if consume.queue == MISSING => {
+            Method::BasicConsume(consume) if !self.deliveries.exists(consume.queue) => {
                 return self.close(ReplyCode::NOT_FOUND, request.method().id(), cx);
             }
             Method::BasicConsume(consume) => return self.consume(consume, cx),

@@ -10,7 +10,7 @@ use amqp_engine::{ChannelMode, Settlement};
 use bytes::Bytes;
 
 use super::channel::{Channel, Context};
-use crate::ledger::{Delivered, body, body_size, check};
+use crate::ledger::{Delivered, MISSING, body, body_size, check};
 
 /// A quorum queue keeps this many settlements before a close, unless a cancel follows them.
 const SAFE_FRAMES: usize = 33;
@@ -37,6 +37,10 @@ struct Consumer {
 }
 
 impl Deliveries {
+    pub fn exists(&self, queue: ShortStr<'_>) -> bool {
+        queue != MISSING && !self.gone.contains(queue.as_bytes())
+    }
+
     pub fn has_acks_at_risk(&self) -> bool {
         self.bursts.iter().any(|(queue, &(_, at_risk))| at_risk && !self.gone.contains(queue))
     }
@@ -65,8 +69,12 @@ impl Channel {
         }
     }
 
-    pub(super) fn cancel_consumer(&mut self, cx: &mut Context<'_>) {
-        let Some((tag, consumer)) = self.deliveries.consumers.pop_first() else { return };
+    /// Deletes a queue, and cancels a consumer of it if the channel has one.
+    pub(super) fn delete_queue(&mut self, cx: &mut Context<'_>) {
+        let Some((tag, consumer)) = self.deliveries.consumers.pop_first() else {
+            self.deliveries.gone.insert(cx.dice.pick(&["a", "b"]).into());
+            return;
+        };
         self.deliveries.gone.insert(consumer.queue);
         cx.outbox.method(self.number, BasicCancel { consumer_tag: (&tag).into(), nowait: true });
         let life = &mut cx.ledger.lives[self.life];

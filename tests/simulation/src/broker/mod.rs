@@ -30,14 +30,14 @@ pub enum Event {
     Confirm,
     Deliver,
     Heartbeat,
-    CancelConsumer,
+    DeleteQueue,
     CloseChannel,
     CloseConnection,
     ToggleBlocked,
     Lie,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Greeting,
     Starting,
@@ -102,7 +102,7 @@ impl Broker {
                 self.outbox.last(ConnectionClose { code, ..ConnectionClose::default() });
                 self.stage = Stage::Closing;
             }
-            Event::Reply | Event::Deliver | Event::CancelConsumer => {
+            Event::Reply | Event::Deliver | Event::DeleteQueue => {
                 let mut cx = Context { outbox: &mut self.outbox, ledger, dice };
                 self.channels.values_mut().for_each(|channel| channel.act(event, &mut cx));
             }
@@ -126,7 +126,6 @@ impl Broker {
     /// The client's account of why the connection ended is true.
     pub fn check_end(&self, cause: &Error, ledger: &mut Ledger) {
         let (name, is_true) = match cause {
-            Error::Closed if self.stage < Stage::Open => ("closed while logging in", true),
             Error::Closed => ("connection closed cleanly", self.stage == Stage::ClosedByClient),
             Error::ConnectionClosed(_) => {
                 ("connection closed by the broker", self.stage == Stage::ClosedByUs)
