@@ -46,6 +46,11 @@ impl Barriers {
         }
     }
 
+    /// Whether no queue still needs a throwaway consumer.
+    pub(super) fn is_done(&self) -> bool {
+        !self.at_risk || self.queues.is_empty()
+    }
+
     /// The next queue that needs a throwaway consumer.
     pub(super) fn next(&mut self) -> Option<String> {
         self.queues.pop_front().filter(|_| self.at_risk)

@@ -132,9 +132,11 @@ impl Channel {
     }
 
     fn closed_by_broker(&mut self, close: &ChannelClose<'_>, wakes: &mut Wakes) {
-        // A queue that refuses our throwaway consumer is gone, and has no acks to lose.
+        // A queue that refuses our throwaway consumer is gone, and has no acks to lose. Those
+        // whose turn was still to come may have.
         let refused_barrier = close.cause == BasicConsume::ID
             && self.stage != Stage::Open
+            && self.barriers.is_done()
             && self.consumers.values().all(|inbox| inbox.stage == inbox::Stage::Ended);
         let cause = Error::ChannelClosed(CloseReason::new(close.code, close.text, close.cause));
         self.finish(if refused_barrier { Ok(()) } else { Err(cause) }, wakes);
