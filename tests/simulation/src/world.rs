@@ -118,7 +118,7 @@ impl Link {
 impl World {
     pub fn new(mut dice: Dice, conduct: Conduct) -> Self {
         let now = Instant::now();
-        let (app, link) = (App::new(limits(&mut dice)), Link::new(&mut dice, now));
+        let (app, link) = (App::new(limits(&mut dice), &mut dice), Link::new(&mut dice, now));
         Self { dice, conduct, now, ledger: Ledger::default(), app, link }
     }
 

@@ -75,10 +75,10 @@ enum State {
 const MAX_CHANNELS: usize = 3;
 
 impl App {
-    pub fn new(limits: PublishLimits) -> Self {
+    pub fn new(limits: PublishLimits, dice: &mut Dice) -> Self {
         Self {
             channels: Vec::new(),
-            publishes: Publishes::new(limits),
+            publishes: Publishes::new(limits, dice),
             secret_updates: Vec::new(),
             disconnecting: false,
         }

@@ -9,6 +9,7 @@ use amqp_engine::{
 };
 
 use super::Context;
+use crate::Dice;
 use crate::ledger::{Ledger, MISSING, Place, Published, Route, body, body_size, check};
 use crate::signal::Signal;
 
@@ -18,6 +19,8 @@ pub const LASTING: usize = 0;
 pub struct Publishes {
     logs: Vec<Log>,
     pending: Vec<Pending>,
+    /// One in this many goes to a missing exchange.
+    missing_odds: usize,
 }
 
 struct Log {
@@ -47,8 +50,9 @@ impl Log {
 }
 
 impl Publishes {
-    pub fn new(limits: PublishLimits) -> Self {
-        Self { logs: vec![Log::new(PublishLog::new(limits), None)], pending: Vec::new() }
+    pub fn new(limits: PublishLimits, dice: &mut Dice) -> Self {
+        let logs = vec![Log::new(PublishLog::new(limits), None)];
+        Self { logs, pending: Vec::new(), missing_odds: dice.pick(&[250, 64, 64, 4]) }
     }
 
     pub fn lasting(&self) -> PublishLog {
@@ -73,7 +77,7 @@ impl Publishes {
     fn publish(&mut self, log: usize, cx: &mut Context<'_>) {
         use Route::{Dropped, Missing, Queue, Returned};
         let dice = &mut *cx.dice;
-        let route = match dice.one_in(64) {
+        let route = match dice.one_in(self.missing_odds) {
             true => Missing,
             false => dice.pick(&[Queue, Queue, Queue, Returned, Returned, Dropped]),
         };
