@@ -177,9 +177,15 @@ impl Suite<'_> {
     }
 }
 
-/// Rounded up so that every queue gets the same share, and merged acks come out even.
+/// Enough to fill the window or the prefetch a few times. It is rounded up so that every queue
+/// gets the same share, and merged acks come out even.
 fn count_for(rate: f64, time: Duration, shape: &Shape) -> u64 {
+    let in_flight = match shape.workload {
+        Workload::Consume => usize::from(shape.prefetch) * shape.queues,
+        workload if workload.measures_throughput() => shape.window,
+        _ => 1,
+    };
     let batch = if shape.acks == Acks::MergedByHand { ACK_BATCH } else { 1 };
     let count = (rate * time.as_secs_f64()) as u64;
-    count.max(10).next_multiple_of(batch * shape.queues as u64)
+    count.max(3 * in_flight as u64).next_multiple_of(batch * shape.queues as u64)
 }

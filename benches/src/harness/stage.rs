@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::process::Process;
 use super::rabbitmq::Rabbitmq;
 use crate::clients::raw;
-use crate::scenario::{Client, Server, Shape, Style, Work, Workload};
+use crate::scenario::{Client, Server, Shape, Style, Work, Workload, catalog};
 use crate::wire::{Identity, Plan, Tally};
 use crate::workload::meter::Sample;
 use crate::workload::{Job, Names};
@@ -41,6 +41,9 @@ impl Stage {
     pub async fn prepare(&mut self, server: Server) -> Result<()> {
         if server == Server::Rabbitmq && self.rabbitmq.is_none() {
             self.rabbitmq = Some(Rabbitmq::start().await.context("cannot reach RabbitMQ")?);
+            // A broker that has just started is slow at first, which would count against one client.
+            let (client, style, shape) = (Client::Raw, Style::PLAIN, catalog::CONSUME);
+            self.run(Run { server, shape, client, style, count: 40_000, wrapper: &[] }).await?;
         }
         Ok(())
     }

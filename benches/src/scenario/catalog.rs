@@ -22,7 +22,7 @@ pub const PUBLISH: Shape = Shape {
     work: Work::Nothing,
     acks: Acks::Each,
 };
-const CONSUME: Shape = Shape { workload: Workload::Consume, ..PUBLISH };
+pub const CONSUME: Shape = Shape { workload: Workload::Consume, ..PUBLISH };
 const ROUND_TRIP: Shape = Shape { workload: Workload::RoundTrip, window: 1, ..PUBLISH };
 /// The kit's own default window, since a pack holds many items.
 const PACKED_PUBLISH: Shape = Shape { packed: true, window: 10_000, ..PUBLISH };

@@ -35,6 +35,8 @@ pub enum Pipeline {
 }
 
 impl Style {
+    pub const PLAIN: Self = Self { runtime: Runtime::Current, pipeline: Pipeline::Loop };
+
     /// The style in which `client` did best when `scripts/bench --all-styles` last compared them.
     pub fn best(client: Client, scenario: &Scenario) -> Self {
         Self::candidates(client, &scenario.shape)[0]

@@ -57,10 +57,14 @@ struct Connection<'a> {
 impl Connection<'_> {
     fn run(&mut self) -> Result<()> {
         let mut inbox = Inbox::default();
+        let mut delivering = false;
         loop {
+            delivering = delivering || self.shared.all_queues_are_consumed();
             for channel in self.channels.values_mut() {
                 channel.confirm(&mut self.out);
-                channel.deliver(&mut self.out, &mut self.socket)?;
+                if delivering {
+                    channel.deliver(&mut self.out, &mut self.socket)?;
+                }
             }
             self.socket.write(&self.out)?;
             self.out.clear();

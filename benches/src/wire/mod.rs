@@ -124,6 +124,11 @@ impl Shared {
         queues.entry(queue.to_vec()).or_insert_with(|| Arc::new(self.plan.backlog.into())).clone()
     }
 
+    /// Deliveries wait for this, so that subscribing to many queues is not part of the measure.
+    fn all_queues_are_consumed(&self) -> bool {
+        self.queues.lock().unwrap().len() >= self.plan.shape.queues
+    }
+
     fn serve(&self, tcp: TcpStream) {
         let outcome = self.secure(tcp).and_then(|socket| connection::serve(socket, self));
         let mut books = self.books.lock().unwrap();
