@@ -26,8 +26,9 @@ impl FromStr for ConnectOptions {
         };
         let authority = uri.authority().ok_or_else(wrong_start)?;
 
-        // In `amqp://user:12/34@host` the password would pass for a port and a virtual host.
-        let stray_login = !authority.has_userinfo() && authority.has_port() && text.contains('@');
+        // Parts of the password would pass for a port and a virtual host in
+        // `amqp://user:12/34@host`, and for a host and a parameter in `amqp://user:a@b?c@host`.
+        let stray_login = text.matches('@').count() > usize::from(authority.has_userinfo());
         if uri.has_fragment() || stray_login {
             return Err(Error::invalid_options(ENCODING_HINT));
         }
