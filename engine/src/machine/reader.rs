@@ -210,7 +210,12 @@ impl Reader {
 
     #[cold]
     fn replace_buffer(&mut self, needed: usize) {
-        let (mut next, origin) = if needed > BUFFER_SIZE {
+        // The used buffer is counted first, so that none is ever lent past the limit.
+        let unread = self.buffer.split();
+        if self.origin == Origin::Pool {
+            self.pool.retire(std::mem::take(&mut self.buffer));
+        }
+        (self.buffer, self.origin) = if needed > BUFFER_SIZE {
             (BytesMut::with_capacity(needed), Origin::OneFrame)
         } else if let Some(free) = self.pool.reclaim() {
             (free, Origin::Pool)
@@ -219,11 +224,7 @@ impl Reader {
         } else {
             (self.pool.take(), Origin::Private)
         };
-        next.extend_from_slice(&self.buffer);
-        let used = std::mem::replace(&mut self.buffer, next);
-        if std::mem::replace(&mut self.origin, origin) == Origin::Pool {
-            self.pool.retire(used);
-        }
+        self.buffer.extend_from_slice(&unread);
     }
 
     /// A broker begins with a method on channel 0. Says whether enough has arrived to tell.
