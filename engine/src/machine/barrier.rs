@@ -21,12 +21,15 @@ pub(super) struct Barriers {
     /// Queues whose deliveries can be settled with no consumer left to cancel.
     queues: VecDeque<String>,
     frames: usize,
+    /// Cancelled consumers and gets. The broker makes one `multiple` ack a command for each.
+    sources: usize,
     at_risk: bool,
 }
 
 impl Barriers {
     /// Deliveries from `queue` may be settled from here on without a live consumer.
     pub(super) fn watch(&mut self, queue: &str) {
+        self.sources = self.sources.saturating_add(1);
         if self.queues.front().is_none_or(|latest| latest != queue) {
             self.forget(queue);
             self.queues.truncate(MAX_QUEUES - 1);
@@ -42,7 +45,7 @@ impl Barriers {
     pub(super) fn count(&mut self, flushed: &Flushed) {
         if !self.queues.is_empty() {
             self.frames = self.frames.saturating_add(flushed.frames);
-            self.at_risk |= flushed.removes && self.frames > SAFE_FRAMES;
+            self.at_risk |= flushed.removes && self.frames.max(self.sources) > SAFE_FRAMES;
         }
     }
 
