@@ -59,6 +59,10 @@ pub enum Error {
     /// The broker cancelled the consumer: its queue is gone or down, or it held a message too long.
     #[error("the broker cancelled the consumer")]
     ConsumerCancelled,
+    /// A consumer that no prefetch holds back fell too far behind, while the connection had to
+    /// keep reading for a reply or a confirm. All that it had received was handed over first.
+    #[error("the consumer fell too far behind; give it a prefetch, or a connection of its own")]
+    ConsumerOverrun,
     /// This side closed the channel or the connection.
     #[error("closed by the application")]
     Closed,

@@ -1,7 +1,10 @@
 //! The handle to a channel.
 
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use amqp_codec::Method;
 use amqp_codec::method::{
@@ -35,7 +38,9 @@ struct Handle {
 impl Channel {
     pub(super) fn new(connection: Connection, opening: OpeningChannel) -> (Self, PendingReply) {
         let OpeningChannel { key, number, log, opened, end } = opening;
-        (Self(Arc::new(Handle { connection, key, number, log, end })), opened)
+        let channel = Self(Arc::new(Handle { connection, key, number, log, end }));
+        tokio::spawn(keep_deadlines(channel.0.log.clone(), channel.0.end.clone()));
+        (channel, opened)
     }
 
     /// Waits for room within the [limits](crate::PublishLimits), then takes the message. Await
@@ -288,6 +293,17 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.connection.request(|machine| machine.release_channel(self.key, crate::now()));
     }
+}
+
+/// A task of its own, since deadlines matter most when the channel gets no turn on the socket.
+async fn keep_deadlines(log: PublishLog, mut end: ChannelEnd) {
+    let (mut keeping, mut ended) =
+        (pin!(log.keep_deadlines()), pin!(end.wait_for(Option::is_some)));
+    poll_fn(|cx| {
+        let Poll::Pending = keeping.as_mut().poll(cx);
+        ended.as_mut().poll(cx).map(drop)
+    })
+    .await;
 }
 
 fn queue_info(reply: Reply) -> QueueInfo {

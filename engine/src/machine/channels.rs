@@ -48,6 +48,10 @@ impl Channels {
         Some((key, self.get(key)?))
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Channel> {
+        self.slots.iter().flatten().map(Box::as_ref)
+    }
+
     pub(super) fn keys(&self) -> Vec<ChannelKey> {
         self.numbers.iter().flatten().copied().collect()
     }

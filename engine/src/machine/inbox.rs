@@ -6,12 +6,14 @@ use std::task::Waker;
 use amqp_codec::{Table, Value};
 
 use super::Settlement;
+use super::intake::Backlog;
 use crate::wakes::Wakes;
 use crate::{Error, Message};
 
-/// When a consumer that no prefetch holds back has this many bytes waiting, the connection
-/// stops reading until it catches up.
-const BACKLOG_BYTES: usize = 32 << 20;
+/// How many bytes may wait for a consumer that no prefetch holds back, for each [`Backlog`].
+const LONG_BYTES: usize = 32 << 20;
+const OVERRUN_BYTES: usize = 128 << 20;
+const FULL_BYTES: usize = 512 << 20;
 
 /// How many unsettled deliveries the broker may send to one consumer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,6 +65,10 @@ impl ConsumeOptions {
     }
 
     /// Needs no acks, and loses what is on its way when the connection fails.
+    ///
+    /// No prefetch holds such a consumer back. With 32 MiB waiting for it, the connection stops
+    /// reading, unless it awaits a reply or a confirm; at 128 MiB the consumer then ends with
+    /// [`Error::ConsumerOverrun`].
     #[must_use]
     pub fn no_ack(self) -> Self {
         Self { no_ack: true, ..self }
@@ -119,6 +125,9 @@ pub(super) struct Inbox {
     /// Why the deliveries stopped, unless we asked for it.
     pub(super) failure: Option<Error>,
     pub(super) waker: Option<Waker>,
+    /// The tags that came for a handle that is gone. They go back once the cancel is confirmed;
+    /// any sooner, and they would come straight back with another delivery counted.
+    pub(super) unseen: Vec<u64>,
     deliveries: VecDeque<Received>,
     bytes: usize,
 }
@@ -141,6 +150,7 @@ impl Inbox {
             lost: false,
             failure: None,
             waker: None,
+            unseen: Vec::new(),
             deliveries: VecDeque::new(),
             bytes: 0,
         }
@@ -160,8 +170,14 @@ impl Inbox {
     }
 
     #[inline]
-    pub(super) fn is_backlogged(&self) -> bool {
-        self.bytes > BACKLOG_BYTES && self.deliveries.len() > usize::from(self.prefetch.0)
+    pub(super) fn backlog(&self) -> Backlog {
+        match self.bytes {
+            ..LONG_BYTES => Backlog::None,
+            _ if self.deliveries.len() <= usize::from(self.prefetch.0) => Backlog::None,
+            LONG_BYTES..OVERRUN_BYTES => Backlog::Long,
+            OVERRUN_BYTES..FULL_BYTES => Backlog::Overrun,
+            _ => Backlog::Full,
+        }
     }
 
     /// How to give back a delivery that the consumer never saw.

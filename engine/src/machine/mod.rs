@@ -19,11 +19,13 @@ mod channels;
 mod handshake;
 mod heartbeat;
 mod inbox;
+mod intake;
 mod reader;
 mod requests;
 mod transmit;
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -43,6 +45,7 @@ pub use self::handshake::Tuning;
 use self::handshake::{Handshake, Progress};
 use self::heartbeat::Pulse;
 pub use self::inbox::{ConsumeOptions, Prefetch, Received};
+use self::intake::Intake;
 pub use self::reader::{Command, MAX_BODY_SIZE, MAX_FRAME_SIZE, Reader};
 pub use self::requests::OpeningChannel;
 pub use self::transmit::Transmit;
@@ -70,7 +73,6 @@ pub enum Status {
 }
 
 /// One connection's protocol state.
-#[derive(Debug)]
 pub struct Machine {
     stage: Stage,
     status: watch::Sender<Status>,
@@ -89,6 +91,7 @@ pub struct Machine {
     hold_until: Option<Instant>,
     /// The channels that may be too far behind for more to be read.
     backlogged: Vec<ChannelKey>,
+    intake: Intake,
     /// No closing channel's deadline is earlier.
     channel_deadline: Option<Instant>,
     /// The first failure among the channels that a connection close is waiting for.
@@ -132,6 +135,7 @@ impl Machine {
             holding: Vec::new(),
             hold_until: None,
             backlogged: Vec::new(),
+            intake: Intake::Free,
             channel_deadline: None,
             close_failure: None,
             doorbell: Arc::default(),
@@ -173,13 +177,10 @@ impl Machine {
             self.channel_deadline = self.channels.expire_closes(now, &mut self.wakes);
         }
 
-        let is_reading = self.backlogged.is_empty();
+        self.excuse_silence(now);
         if let Some(pulse) = &mut self.pulse {
             pulse.beat_due |= pulse.beat_at() <= now;
-            // Silence while we do not read is not the broker's.
-            if !is_reading {
-                pulse.last_read = now;
-            } else if pulse.give_up_at() <= now {
+            if pulse.give_up_at() <= now {
                 self.abort(Error::HeartbeatTimeout);
             }
         }
@@ -237,20 +238,6 @@ impl Machine {
             }
         }
         self.channels.has_active()
-    }
-
-    /// Whether to read from the socket. It is false only while a consumer that no prefetch holds
-    /// back is far behind.
-    pub fn poll_read_interest(&mut self, now: Instant) -> bool {
-        if !self.backlogged.is_empty() {
-            let channels = &mut self.channels;
-            self.backlogged
-                .retain(|&key| channels.get(key).is_some_and(|channel| channel.is_backlogged()));
-            if let Some(pulse) = &mut self.pulse {
-                pulse.last_read = now;
-            }
-        }
-        self.backlogged.is_empty()
     }
 
     /// Moves the tasks to wake into `wakes`, which must have been run.
@@ -379,7 +366,10 @@ impl Machine {
             return Ok(());
         };
         let handled = channel.handle(command.message, now, &mut self.wakes)?;
-        if handled.needs_turn {
+        let cancelled = handled.maybe_backlogged
+            && self.intake == Intake::ForWaiters
+            && channel.cancel_overrun();
+        if handled.needs_turn || cancelled {
             self.channels.activate(key);
         }
         if handled.maybe_backlogged && !self.backlogged.contains(&key) {
@@ -395,5 +385,17 @@ impl Machine {
         {
             self.close_failure.get_or_insert(cause);
         }
+    }
+}
+
+/// Leaves out the frames that wait to be sent, which may hold a password.
+impl fmt::Debug for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Machine")
+            .field("stage", &self.stage)
+            .field("tuning", &self.tuning)
+            .field("blocked", &self.blocked)
+            .field("channels", &self.channels)
+            .finish_non_exhaustive()
     }
 }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
 use super::channel::Channel;
+use super::intake::Intake;
 use super::{
     ChannelEnd, ChannelKey, ChannelMode, ConsumeOptions, Machine, PendingReply, Received,
     Settlement, Stage,
@@ -87,7 +88,7 @@ impl Machine {
         batch: &mut VecDeque<Received>,
         waker: &Waker,
     ) -> Poll<Result<(), Error>> {
-        self.wants_driver |= !self.backlogged.is_empty();
+        self.wants_driver |= self.intake == Intake::Paused;
         self.channel(key)?.poll_deliveries(tag, batch, waker)
     }
 
@@ -108,6 +109,7 @@ impl Machine {
     pub fn release_consumer(&mut self, key: ChannelKey, tag: &[u8], unseen: VecDeque<Received>) {
         if let Some(channel) = self.channels.get(key) {
             channel.abandon(tag, unseen);
+            self.wants_driver |= self.intake == Intake::Paused;
             self.activate(key);
         }
     }
@@ -137,7 +139,9 @@ impl Machine {
         channel.close(crate::after(now, self.close_timeout), &mut self.wakes);
         self.channel_deadline =
             self.channel_deadline.into_iter().chain(channel.close_deadline()).min();
-        self.activate(key);
+        self.channels.activate(key);
+        // Even a driver that waits for the socket has to set its timer, and wake publishers.
+        self.wants_driver = true;
     }
 
     /// Closes a channel, whose key must not be used again.

@@ -1,6 +1,7 @@
 //! Bytes on their way to the socket.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::io::IoSlice;
 
 use amqp_codec::{FrameMax, Method};
@@ -8,7 +9,7 @@ use bytes::{Buf, Bytes, BytesMut};
 
 /// What [`Machine::poll_transmit`](super::Machine::poll_transmit) wants written: slices of
 /// publish logs and bodies, with small frames between them. Read it as a [`Buf`].
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Transmit {
     chained: VecDeque<Bytes>,
     chained_len: usize,
@@ -39,6 +40,13 @@ impl Transmit {
     pub(crate) fn method<'a>(&mut self, channel: u16, method: impl Into<Method<'a>>) {
         let encoded = method.into().encode(channel, FrameMax::MIN, &mut self.tail);
         debug_assert_eq!(encoded, Ok(()));
+    }
+}
+
+/// Leaves out the bytes, which may hold a password.
+impl fmt::Debug for Transmit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transmit").field("remaining", &self.remaining()).finish_non_exhaustive()
     }
 }
 

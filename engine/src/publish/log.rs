@@ -113,7 +113,7 @@ impl PublishLog {
 
     /// Ends the messages whose deadline is not after `now`, and says when to call again.
     pub fn expire(&self, now: Instant) -> Option<Instant> {
-        self.update_and_wake(|ring, wakes| {
+        self.give_up(|ring, wakes| {
             if ring.earliest_deadline.is_some_and(|earliest| earliest <= now) {
                 ring.expire(now, wakes);
             }
@@ -128,7 +128,7 @@ impl PublishLog {
 
     /// Takes no more messages, and ends those that it holds as not sent or unknown.
     pub fn abort(&self, cause: &Error) {
-        self.update_and_wake(|ring, wakes| ring.fail_all(cause, wakes));
+        self.give_up(|ring, wakes| ring.fail_all(cause, wakes));
     }
 
     /// What the log holds and has done.
@@ -158,6 +158,21 @@ impl PublishLog {
         let mut wakes = Wakes::default();
         let result = self.update(&mut wakes, change);
         wakes.run();
+        result
+    }
+
+    /// Ends messages behind the channel's back, and then gives it a turn: its close, a call or
+    /// the next suspect may have been waiting for them.
+    fn give_up<T>(&self, change: impl FnOnce(&mut Ring, &mut Wakes) -> T) -> T {
+        let (result, bell) = self.update_and_wake(|ring, wakes| {
+            let failed = ring.stats.failed;
+            let result = change(ring, wakes);
+            let attachment = ring.attachment.as_mut().filter(|_| ring.stats.failed > failed);
+            (result, attachment.and_then(|attachment| attachment.take_bell()))
+        });
+        if let Some((doorbell, channel)) = bell {
+            doorbell.ring(Some(channel));
+        }
         result
     }
 

@@ -20,8 +20,9 @@ pub struct Publish<'a> {
     pub body: Body<'a>,
     /// Whether reaching no queue is an error. If not, such a message is confirmed and dropped.
     pub mandatory: bool,
-    /// When to give up waiting for room or for a turn on the socket; a message that is not
-    /// written by then never is. See [`PublishLog::keep_deadlines`](crate::PublishLog::keep_deadlines).
+    /// When to give up waiting for room, for a turn on the socket or for the confirm; a message
+    /// that is not written by then never is. A log of the caller's own needs
+    /// [`keep_deadlines`](crate::PublishLog::keep_deadlines) for this.
     pub deadline: Option<Instant>,
 }
 

@@ -11,11 +11,15 @@ use super::Channel;
 use crate::Error;
 use crate::machine::calls::PendingReply;
 use crate::machine::inbox::{Inbox, Stage};
+use crate::machine::intake::Backlog;
 use crate::machine::{ConsumeOptions, Received, Settlement};
 use crate::wakes::{Wakes, remember};
 
 /// Settlements pile up this high only if the broker sends without reading.
 const MAX_WAITING_SETTLEMENTS: usize = 1 << 20;
+
+/// A dropped consumer gets more than the largest prefetch only if the broker ignores its cancel.
+const MAX_UNSEEN: usize = 1 << 16;
 
 impl Channel {
     /// Queues `qos` and `consume` together, since a consumer takes the prefetch set last.
@@ -66,20 +70,16 @@ impl Channel {
     }
 
     /// The consumer's handle is gone: cancels it, and gives back `unseen` and what waits for it.
-    pub(in crate::machine) fn abandon(&mut self, tag: &[u8], mut unseen: VecDeque<Received>) {
+    pub(in crate::machine) fn abandon(&mut self, tag: &[u8], unseen: VecDeque<Received>) {
         self.cancel(tag);
         let Some(inbox) = self.consumers.get_mut(tag) else { return };
         inbox.attended = false;
         let mut waiting = VecDeque::new();
         inbox.take(&mut waiting);
-        unseen.append(&mut waiting);
-        let settlement = inbox.when_unseen();
-        if inbox.stage == Stage::Ended {
-            self.consumers.remove(tag);
+        if inbox.when_dropped.is_some() {
+            inbox.unseen.extend(unseen.iter().chain(&waiting).map(|received| received.tag));
         }
-        if let Some(settlement) = settlement {
-            unseen.iter().for_each(|received| self.give_back(received.tag, settlement));
-        }
+        self.retire_if_done(tag);
     }
 
     /// Fills the empty `batch`. `Ready` with nothing in it means that the consumer has ended.
@@ -97,7 +97,8 @@ impl Channel {
         if !batch.is_empty() {
             return Poll::Ready(Ok(()));
         }
-        match inbox.failure.take() {
+        // The error is the last item, so it waits while deliveries may follow.
+        match inbox.failure.take_if(|_| inbox.lost || inbox.stage == Stage::Ended) {
             Some(cause) => Poll::Ready(Err(cause)),
             None if inbox.stage == Stage::Ended => Poll::Ready(Ok(())),
             None => {
@@ -122,11 +123,27 @@ impl Channel {
         }
     }
 
-    /// Whether the connection should stop reading until this channel's users catch up.
-    pub(in crate::machine) fn is_backlogged(&self) -> bool {
-        self.refusal.is_none()
-            && (self.acks.waiting() > MAX_WAITING_SETTLEMENTS
-                || self.consumers.values().any(Inbox::is_backlogged))
+    pub(in crate::machine) fn backlog(&self) -> Backlog {
+        if self.refusal.is_some() {
+            Backlog::None
+        } else if self.acks.waiting() > MAX_WAITING_SETTLEMENTS {
+            Backlog::Full
+        } else {
+            self.consumers.values().map(Inbox::backlog).max().unwrap_or(Backlog::None)
+        }
+    }
+
+    /// Cancels a consumer that is too far behind, and says whether there was one.
+    #[cold]
+    pub(in crate::machine) fn cancel_overrun(&mut self) -> bool {
+        let mut live = self.consumers.iter_mut().filter(|(_, inbox)| inbox.stage == Stage::Live);
+        let Some((tag, inbox)) = live.find(|(_, inbox)| inbox.backlog() >= Backlog::Overrun) else {
+            return false;
+        };
+        inbox.failure = Some(Error::ConsumerOverrun);
+        let tag = tag.clone();
+        self.cancel(&tag);
+        true
     }
 
     /// Routes a delivery, and says whether that may have made the channel backlogged.
@@ -151,7 +168,16 @@ impl Channel {
             Some(inbox) if self.refusal.is_some() && inbox.when_dropped.is_some() => None,
             Some(inbox) if inbox.attended && inbox.stage != Stage::Ended => {
                 inbox.push(received, wakes);
-                return Ok(inbox.is_backlogged() || self.acks.waiting() > MAX_WAITING_SETTLEMENTS);
+                return Ok(inbox.backlog() > Backlog::None
+                    || self.acks.waiting() > MAX_WAITING_SETTLEMENTS);
+            }
+            Some(inbox)
+                if inbox.stage == Stage::Cancelling
+                    && inbox.when_dropped.is_some()
+                    && inbox.unseen.len() < MAX_UNSEEN =>
+            {
+                inbox.unseen.push(received.tag);
+                None
             }
             Some(inbox) => inbox.when_unseen(),
             None => Some(Settlement::Release).filter(|_| !self.ever_no_ack),
@@ -177,8 +203,19 @@ impl Channel {
     pub(super) fn cancel_confirmed(&mut self, tag: &[u8], wakes: &mut Wakes) {
         let Some(inbox) = self.consumers.get_mut(tag) else { return };
         inbox.end(wakes);
-        if !inbox.attended {
-            self.consumers.remove(tag);
+        self.retire_if_done(tag);
+    }
+
+    /// Forgets a consumer that has neither a handle nor more to come, and gives back what it left.
+    fn retire_if_done(&mut self, tag: &[u8]) {
+        if self
+            .consumers
+            .get(tag)
+            .is_some_and(|inbox| !inbox.attended && inbox.stage == Stage::Ended)
+            && let Some(inbox) = self.consumers.remove(tag)
+            && let Some(settlement) = inbox.when_unseen()
+        {
+            inbox.unseen.iter().for_each(|&tag| self.give_back(tag, settlement));
         }
     }
 

@@ -160,6 +160,15 @@ impl Channel {
         self.stage == Stage::Closed
     }
 
+    /// Whether the broker owes it a reply or a confirm.
+    pub(super) fn awaits_broker(&self) -> bool {
+        match self.stage {
+            Stage::Open => self.has_unanswered(),
+            Stage::Closed => false,
+            _ => true,
+        }
+    }
+
     pub(super) fn call(&mut self, method: Method<'_>) -> Result<PendingReply, Error> {
         self.check_open()?;
         let (call, reply) = self.prepare(method)?.optional().with_caller();
@@ -262,6 +271,10 @@ impl Channel {
         self.returns = None;
         self.refusal = Some(cause);
         self.end.send_replace(Some(result));
+    }
+
+    fn has_unanswered(&self) -> bool {
+        !self.calls.is_empty() || self.log.as_ref().is_some_and(|log| !log.is_empty())
     }
 
     fn is_over(&self) -> bool {

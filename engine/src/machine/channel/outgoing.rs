@@ -117,7 +117,7 @@ impl Channel {
 
     fn continue_closing(&mut self, deadline: Instant, out: &mut Transmit) -> TurnEnd {
         if !self.is_over() {
-            if !self.calls.is_empty() || self.log.as_ref().is_some_and(|log| !log.is_empty()) {
+            if self.has_unanswered() {
                 return TurnEnd::Idle;
             }
             if let Some(queue) = self.barriers.next() {
