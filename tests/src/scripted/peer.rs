@@ -103,9 +103,13 @@ impl Peer {
     }
 
     /// Sends any bytes.
-    pub async fn send_bytes(&mut self, bytes: &[u8]) {
-        let written = timeout(PATIENCE, self.stream.write_all(bytes)).await;
-        written.expect("the client reads").expect("the client's socket is open");
+    pub async fn send_bytes(&mut self, mut bytes: &[u8]) {
+        timeout(PATIENCE, self.send_all(&mut bytes)).await.expect("the client reads");
+    }
+
+    /// Sends `bytes`, however long that takes. If this is dropped, `bytes` is what is left.
+    pub async fn send_all(&mut self, bytes: &mut &[u8]) {
+        self.stream.write_all_buf(bytes).await.expect("the client's socket is open");
     }
 
     /// Expects exactly this method next.
