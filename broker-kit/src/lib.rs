@@ -1,1 +1,95 @@
-//! RabbitMQ for Rust services: confirmed publishing, workers, retry, DLQ and recovery.
+//! RabbitMQ for Rust services: confirmed publishing, workers with retry and a dead-letter queue,
+//! and recovery from every broker failure, all on by default.
+//!
+//! ```no_run
+//! use broker_kit::{Broker, Classify, Exchange, Json};
+//!
+//! #[derive(serde::Serialize, serde::Deserialize)]
+//! struct Order { id: u64 }
+//! # async fn reserve(_: Order) -> std::io::Result<()> { Ok(()) }
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let broker = Broker::connect("amqp://localhost").await?;
+//!
+//!     broker
+//!         .worker("inventory.reserve")
+//!         .bind(Exchange::topic("orders.events"), "orders.order.created")
+//!         .start(|Json(order): Json<Order>| async move { reserve(order).await.transient() })
+//!         .await?;
+//!
+//!     // Persistent, routed and confirmed, or an error.
+//!     let events = broker.publisher(Exchange::topic("orders.events")).await?;
+//!     events.publish("orders.order.created", Json(Order { id: 7 })).await?;
+//!
+//!     broker.run_until_signal().await?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! Start at [`Broker`], then [`Publisher`] and [`WorkerBuilder`]. The low-level client beneath
+//! is re-exported as [`engine`].
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod backoff;
+mod broker;
+mod error;
+mod handler;
+mod link;
+pub mod middleware;
+mod pack;
+mod publisher;
+mod rate;
+mod topology;
+mod worker;
+
+pub use amqp_engine as engine;
+pub use amqp_engine::{
+    Array, Binding, Bytes, ConnectOptions, Credentials, Exchange, ExchangeKind, Heartbeat,
+    Properties, PublishError, PublishStats, Queue, Refusal, ShortStr, Table, Tls, Value,
+};
+
+pub use broker::{Broker, BrokerBuilder, Event, Events, Health, Problem, ShutdownReport};
+pub use error::{BoxError, Error};
+pub use handler::{
+    BatchItem, Classify, Context, Failure, FailureKind, FromMessage, Handler, Json, Message, State,
+};
+pub use link::{Login, Role};
+pub use pack::{MalformedPack, Unpacker};
+pub use publisher::{Outgoing, Packing, Publisher, PublisherBuilder, Receipt, WhenFull};
+pub use topology::Topology;
+pub use worker::{WorkQueue, Worker, WorkerBuilder, WorkerStats};
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// `Duration::from_secs`, for a ladder that reads well: `[secs(5), secs(30)]`.
+pub const fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// `Duration::from_millis`, to go with [`secs`].
+pub const fn millis(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+/// Locks `mutex`, poisoned or not: no user code runs under these locks.
+#[inline]
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// `start + span`, with a span too long to represent (`Duration::MAX`) cut to decades.
+#[inline]
+fn after(start: Instant, span: Duration) -> Instant {
+    start + span.min(secs(1 << 30))
+}
+
+/// Seconds since 1970.
+#[inline]
+fn unix_time() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}

@@ -1,0 +1,153 @@
+//! A broker's settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::health::Pulse;
+use super::shutdown::Phase;
+use super::{Broker, Core, Reporter};
+use crate::error::require_positive;
+use crate::link::{Dialer, Link, Provider};
+use crate::{BoxError, ConnectOptions, Error, Login, Role, secs};
+
+/// The settings of a [`Broker`].
+///
+/// ```no_run
+/// # use broker_kit::{Broker, Login, secs};
+/// # async fn fetch_token() -> std::io::Result<String> { Ok(String::new()) }
+/// # async fn run() -> Result<(), broker_kit::Error> {
+/// let broker = Broker::builder()
+///     .uri("amqps://mq-1.example.com")
+///     .uri("amqps://mq-2.example.com")
+///     .name("inventory")
+///     .credentials_provider(|| async { Ok(Login::new("", fetch_token().await?).valid_for(secs(3600))) })
+///     .connect()
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[must_use]
+pub struct BrokerBuilder {
+    nodes: Vec<Result<ConnectOptions, amqp_engine::Error>>,
+    name: Option<String>,
+    provider: Option<Provider>,
+    connect_timeout: Option<Duration>,
+    blocked_timeout: Duration,
+    shutdown_timeout: Duration,
+    liveness_timeout: Duration,
+}
+
+impl BrokerBuilder {
+    /// Adds a node by its URI. Nodes are tried in shuffled order, and resolved afresh each time.
+    pub fn uri(mut self, uri: impl AsRef<str>) -> Self {
+        self.nodes.push(uri.as_ref().parse());
+        self
+    }
+
+    /// Adds a node, with settings that a URI cannot hold.
+    pub fn node(mut self, options: ConnectOptions) -> Self {
+        self.nodes.push(Ok(options));
+        self
+    }
+
+    /// Names the connections in the broker's management tools.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Asks `provider` for credentials at each connect, and again before they
+    /// [expire](Login::valid_for). They replace those of the URIs.
+    pub fn credentials_provider<F>(
+        mut self,
+        provider: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Login, BoxError>> + Send + 'static,
+    {
+        self.provider = Some(Arc::new(move || Box::pin(provider())));
+        self
+    }
+
+    /// How long the first connect, and the start of a publisher or worker, keep trying.
+    /// Default: the first node's `connection_timeout`, or 30 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = Some(timeout);
+        self
+    }
+
+    /// How long the publishing connection may stay blocked before it is replaced. Default: 60 s.
+    pub fn blocked_timeout(mut self, timeout: Duration) -> Self {
+        self.blocked_timeout = timeout;
+        self
+    }
+
+    /// The one deadline for all of [`Broker::shutdown`]. Default: 30 s.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.shutdown_timeout = timeout;
+        self
+    }
+
+    /// How long the runtime may stand still, or a handler outlive its time-out, before
+    /// [liveness](crate::Health::is_live) is false. Default: 30 s.
+    pub fn liveness_timeout(mut self, timeout: Duration) -> Self {
+        self.liveness_timeout = timeout;
+        self
+    }
+
+    /// Connects, as [`Broker::connect`] does.
+    pub async fn connect(self) -> Result<Broker, Error> {
+        let mut nodes = self.nodes.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let first = nodes.first().ok_or_else(|| Error::setting("uri", "no node was given"))?;
+        let timeout = self.connect_timeout.unwrap_or(first.connect_timeout);
+        require_positive("connect_timeout", timeout)?;
+        require_positive("blocked_timeout", self.blocked_timeout)?;
+        require_positive("liveness_timeout", self.liveness_timeout)?;
+        for node in &mut nodes {
+            node.name = self.name.clone().or(node.name.take());
+        }
+
+        let dialer = Arc::new(Dialer {
+            nodes,
+            provider: self.provider,
+            timeout,
+            blocked_timeout: self.blocked_timeout,
+        });
+        let reporter = Reporter::new();
+        let link = |role| Link::new(role, dialer.clone(), reporter.clone());
+        let core = Core {
+            consuming: Arc::new(link(Role::Consume)),
+            publishing: link(Role::Publish),
+            retrying: link(Role::Retry),
+            reporter,
+            shutdown_timeout: self.shutdown_timeout,
+            members: Default::default(),
+            phase: watch::Sender::new(Phase::Running),
+            pulse: Pulse::start(self.liveness_timeout),
+        };
+        core.consuming.connect().await?;
+        Ok(Broker(Arc::new(core)))
+    }
+}
+
+impl Default for BrokerBuilder {
+    fn default() -> Self {
+        Self {
+            nodes: Vec::new(),
+            name: None,
+            provider: None,
+            connect_timeout: None,
+            blocked_timeout: secs(60),
+            shutdown_timeout: secs(30),
+            liveness_timeout: secs(30),
+        }
+    }
+}
+
+impl fmt::Debug for BrokerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BrokerBuilder").field("nodes", &self.nodes).finish_non_exhaustive()
+    }
+}

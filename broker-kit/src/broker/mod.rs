@@ -1,0 +1,168 @@
+//! The handle that a service holds.
+
+mod builder;
+mod events;
+mod health;
+mod shutdown;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use amqp_engine::{Connection, Exchange, QueueInfo};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub use self::builder::BrokerBuilder;
+pub(crate) use self::events::Reporter;
+pub use self::events::{Event, Events};
+use self::health::Pulse;
+pub use self::health::{Health, Problem};
+pub(crate) use self::shutdown::Deadlines;
+use self::shutdown::Phase;
+pub use self::shutdown::ShutdownReport;
+use crate::backoff::Backoff;
+use crate::link::Link;
+use crate::publisher::Outflow;
+use crate::{Error, PublisherBuilder, Topology, WorkQueue, Worker, WorkerBuilder, lock};
+
+/// A connection to RabbitMQ that outlives any failure of it. Clones share it.
+///
+/// Publishers and workers made from it stay valid across reconnects. End with
+/// [`run_until_signal`](Self::run_until_signal) or [`shutdown`](Self::shutdown), so that running
+/// handlers finish and their acks reach the broker.
+#[derive(Clone)]
+pub struct Broker(pub(crate) Arc<Core>);
+
+/// What publishers and workers share. Each keeps it alive; it refers to them weakly or, for
+/// workers, until they stop.
+pub(crate) struct Core {
+    pub(crate) consuming: Arc<Link>,
+    pub(crate) publishing: Link,
+    pub(crate) retrying: Link,
+    pub(crate) reporter: Reporter,
+    pub(crate) shutdown_timeout: Duration,
+    members: Mutex<Members>,
+    phase: watch::Sender<Phase>,
+    pulse: Pulse,
+}
+
+#[derive(Default)]
+struct Members {
+    workers: Vec<Worker>,
+    outflows: Vec<Weak<Outflow>>,
+    /// Topologies that are declared again after each reconnect.
+    declared: Vec<Topology>,
+    /// Set once shutdown has taken stock, so that nothing joins unseen.
+    workers_sealed: bool,
+    outflows_sealed: bool,
+}
+
+impl Broker {
+    /// Connects with the default settings. See [`ConnectOptions`](crate::ConnectOptions) for the URI.
+    ///
+    /// It keeps trying for 30 s, but fails at once on what time will not cure, such as a wrong
+    /// password. After that it reconnects without end.
+    pub async fn connect(uri: impl AsRef<str>) -> Result<Self, Error> {
+        Self::builder().uri(uri).connect().await
+    }
+
+    /// For several nodes, changing credentials and other settings.
+    pub fn builder() -> BrokerBuilder {
+        BrokerBuilder::default()
+    }
+
+    /// A publisher to `exchange`, which is declared. Await it, after any settings.
+    pub fn publisher(&self, exchange: Exchange) -> PublisherBuilder {
+        PublisherBuilder::new(self.0.clone(), exchange)
+    }
+
+    /// A worker on `queue`, which is declared with its retry ladder and dead-letter queue.
+    pub fn worker(&self, queue: impl Into<WorkQueue>) -> WorkerBuilder {
+        WorkerBuilder::new(self.0.clone(), queue.into())
+    }
+
+    /// Declares `topology` now and again after every reconnect, and gives its queues in order.
+    ///
+    /// Publishers and workers declare what they need themselves; this is for the rest.
+    pub async fn declare(&self, topology: Topology) -> Result<Vec<QueueInfo>, Error> {
+        let apply = |connection| declare_on(connection, &topology);
+        let (connection, queues) = self.0.consuming.establish(apply).await?;
+        let mut members = lock(&self.0.members);
+        if !members.declared.contains(&topology) {
+            members.declared.push(topology.clone());
+            tokio::spawn(keep_declared(self.0.consuming.clone(), topology, connection));
+        }
+        Ok(queues)
+    }
+
+    /// What happens to the connections and consumers from now on. Each event is also logged.
+    pub fn events(&self) -> Events {
+        self.0.reporter.subscribe()
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Broker").field("health", &self.health()).finish_non_exhaustive()
+    }
+}
+
+impl Core {
+    pub(crate) fn add_worker(&self, worker: &Worker) -> Result<(), Error> {
+        let mut members = lock(&self.members);
+        if members.workers_sealed {
+            return Err(Error::ShutDown);
+        }
+        members.workers.push(worker.clone());
+        Ok(())
+    }
+
+    pub(crate) fn remove_worker(&self, worker: &Worker) {
+        lock(&self.members).workers.retain(|other| !other.is(worker));
+    }
+
+    pub(crate) fn add_outflow(&self, outflow: &Arc<Outflow>) -> Result<(), Error> {
+        let mut members = lock(&self.members);
+        if members.outflows_sealed {
+            return Err(Error::ShutDown);
+        }
+        members.outflows.retain(|other| other.strong_count() > 0);
+        members.outflows.push(Arc::downgrade(outflow));
+        Ok(())
+    }
+}
+
+/// The tasks that keep topologies declared share the link, and must not keep it open.
+impl Drop for Core {
+    fn drop(&mut self) {
+        self.consuming.abandon();
+    }
+}
+
+async fn declare_on(
+    connection: Connection,
+    topology: &Topology,
+) -> Result<(Connection, Vec<QueueInfo>), Error> {
+    let queues = topology.apply(&connection).await?;
+    Ok((connection, queues))
+}
+
+async fn keep_declared(link: Arc<Link>, topology: Topology, mut connection: Connection) {
+    let mut backoff = Backoff::default();
+    loop {
+        let since = Instant::now();
+        // Only the status is kept, so that this task does not hold the connection open.
+        let mut status = connection.watch_status();
+        drop(connection);
+        let _ = status.wait_for(|status| matches!(status, amqp_engine::Status::Closed(_))).await;
+        backoff.held_for(since.elapsed());
+        match link
+            .recover("topology", &mut backoff, |connection| declare_on(connection, &topology))
+            .await
+        {
+            Ok((next, _)) => connection = next,
+            Err(_shut_down) => return,
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Middleware wraps a handler. Add it with [`WorkerBuilder::layer`](crate::WorkerBuilder::layer);
+//! the first one added is the outermost.
+
+pub use crate::handler::Endpoint;
+use crate::{Failure, Message};
+
+/// A handler with any middleware around it. It is cloned for each message.
+pub trait Service: Clone + Send + 'static {
+    /// Handles one message.
+    fn run(self, message: Message) -> impl Future<Output = Result<(), Failure>> + Send;
+}
+
+/// Wraps a [`Service`] in another.
+pub trait Layer<Inner> {
+    /// The service that it makes.
+    type Service: Service;
+
+    /// Puts this middleware around `inner`. It is called once, when the worker starts.
+    fn wrap(self, inner: Inner) -> Self::Service;
+}
+
+/// No middleware.
+impl<Inner: Service> Layer<Inner> for () {
+    type Service = Inner;
+
+    fn wrap(self, inner: Inner) -> Inner {
+        inner
+    }
+}
+
+/// The first around the second.
+impl<Inner, First, Second> Layer<Inner> for (First, Second)
+where
+    First: Layer<Second::Service>,
+    Second: Layer<Inner>,
+{
+    type Service = First::Service;
+
+    fn wrap(self, inner: Inner) -> Self::Service {
+        self.0.wrap(self.1.wrap(inner))
+    }
+}

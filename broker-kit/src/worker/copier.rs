@@ -1,0 +1,230 @@
+//! Moving a failed message to a delay queue or the DLQ: the original is acked only once its copy
+//! is confirmed and routed.
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
+
+use amqp_engine::{Message, Publish, PublishLimits, PublishLog, Refusal, ReplyCode, Settlement};
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::history::{Failed, copy_properties};
+use super::layout::Step;
+use super::ticket::Ticket;
+use super::{History, Shared, count};
+use crate::backoff::Backoff;
+use crate::publisher::keep_attached;
+use crate::{Event, PublishError, Topology, lock, millis};
+
+/// A copy that takes longer than this is not just on its way: its original counts as parked.
+const PARKED_AFTER: Duration = millis(100);
+
+/// What a parked message costs besides its bytes: its task and its place in the log.
+const PARKING_OVERHEAD: usize = 2048;
+
+pub(super) struct Copier {
+    /// Has no deadlines: a copy that timed out and was sent again would multiply.
+    log: PublishLog,
+    channel_opened: Once,
+    tasks: Mutex<JoinSet<()>>,
+    waiting: watch::Sender<usize>,
+    parked: watch::Sender<Parked>,
+    /// After a refusal, one copy at a time tries again, for the ladder and for the DLQ.
+    gates: [tokio::sync::Mutex<()>; 2],
+    stopped: Notify,
+}
+
+/// The originals whose copies are overdue.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Parked {
+    pub(super) messages: usize,
+    pub(super) bytes: usize,
+}
+
+impl Copier {
+    pub(super) fn new() -> Self {
+        // Whatever the broker delivered, it can take back.
+        let mut limits = PublishLimits::default();
+        limits.body_size = usize::MAX;
+        Self {
+            log: PublishLog::new(limits),
+            channel_opened: Once::new(),
+            tasks: Mutex::default(),
+            waiting: watch::Sender::new(0),
+            parked: watch::Sender::default(),
+            gates: Default::default(),
+            stopped: Notify::new(),
+        }
+    }
+
+    /// How many originals wait for their copies.
+    pub(super) fn waiting(&self) -> usize {
+        *self.waiting.borrow()
+    }
+
+    pub(super) fn parked(&self) -> watch::Receiver<Parked> {
+        self.parked.subscribe()
+    }
+
+    pub(super) async fn drained(&self) {
+        let _ = self.waiting.subscribe().wait_for(|waiting| *waiting == 0).await;
+    }
+
+    /// Gives up on the copies that are left. The broker redelivers their originals.
+    pub(super) fn stop(&self) {
+        drop(std::mem::take(&mut *lock(&self.tasks)));
+        self.log.abort(&amqp_engine::Error::Closed);
+        self.stopped.notify_one();
+    }
+}
+
+impl Shared {
+    /// Copies `message` to `step` in the background, and then settles `ticket`.
+    pub(super) fn copy(
+        self: &Arc<Self>,
+        message: Message,
+        ticket: Ticket,
+        step: Step,
+        failed: Option<Failed>,
+    ) {
+        if self.origin.layout.exchange().is_none() {
+            count(&self.counters.dead_lettered);
+            return ticket.settle(Settlement::Discard);
+        }
+        self.copier.channel_opened.call_once(|| {
+            let worker = self.clone();
+            tokio::spawn(async move {
+                let nothing = Topology::new();
+                tokio::select! {
+                    () = keep_attached(&worker.core.retrying, &worker.copier.log, &nothing, || ()) => {}
+                    () = worker.copier.stopped.notified() => {}
+                }
+            });
+        });
+
+        let copy = Copy::new(self.clone(), ticket.weight(&message));
+        let mut tasks = lock(&self.copier.tasks);
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(copy.run(message, ticket, step, failed));
+    }
+
+    /// Declares again whatever of the topology was deleted.
+    async fn repair(&self) {
+        let repaired =
+            async { self.topology.apply(&self.core.consuming.connection().await?).await };
+        if let Err(cause) = repaired.await {
+            let what = format!("the retry queues of {:?}", self.origin.layout.queue());
+            self.core.reporter.emit(Event::RecoveryFailed { what, cause });
+        }
+    }
+}
+
+/// One copy under way, which counts as waiting, and perhaps parked, until it is dropped.
+struct Copy {
+    worker: Arc<Shared>,
+    bytes: usize,
+    parked: bool,
+}
+
+impl Copy {
+    fn new(worker: Arc<Shared>, weight: usize) -> Self {
+        worker.copier.waiting.send_modify(|waiting| *waiting += 1);
+        Self { worker, bytes: weight + PARKING_OVERHEAD, parked: false }
+    }
+
+    async fn run(mut self, message: Message, ticket: Ticket, step: Step, failed: Option<Failed>) {
+        let worker = self.worker.clone();
+        let settlement = {
+            let mut sending = pin!(send_until_taken(&worker, &message, &ticket, step, failed));
+            match timeout(PARKED_AFTER, &mut sending).await {
+                Ok(settlement) => settlement,
+                Err(_overdue) => {
+                    self.park();
+                    sending.await
+                }
+            }
+        };
+        match (settlement, step) {
+            (Settlement::Ack, Step::Retry(_)) => count(&worker.counters.retried),
+            (Settlement::Ack, Step::Dead) | (Settlement::Discard, _) => {
+                count(&worker.counters.dead_lettered)
+            }
+            _ => {}
+        }
+        ticket.settle(settlement);
+    }
+
+    fn park(&mut self) {
+        self.parked = true;
+        self.worker.copier.parked.send_modify(|parked| {
+            parked.messages += 1;
+            parked.bytes += self.bytes;
+        });
+    }
+}
+
+impl Drop for Copy {
+    fn drop(&mut self) {
+        let copier = &self.worker.copier;
+        if self.parked {
+            copier.parked.send_modify(|parked| {
+                parked.messages -= 1;
+                parked.bytes -= self.bytes;
+            });
+        }
+        copier.waiting.send_modify(|waiting| *waiting -= 1);
+    }
+}
+
+/// Says how to settle the original.
+async fn send_until_taken(
+    worker: &Shared,
+    message: &Message,
+    ticket: &Ticket,
+    step: Step,
+    failed: Option<Failed>,
+) -> Settlement {
+    let (layout, copier) = (&worker.origin.layout, &worker.copier);
+    let headers = History::of(message, layout).copy_headers(&message.properties(), failed.as_ref());
+    let routing_key = step.routing_key();
+    let copy = Publish::new(layout.exchange().unwrap_or_default(), &routing_key, message.body())
+        .properties(copy_properties(message.properties(), &headers));
+
+    let mut gate = None;
+    let mut backoff = Backoff::default();
+    // Once the channel is gone, the broker redelivers the original, and a copy would only repeat it.
+    while ticket.is_live() {
+        let Err(error) = async { copier.log.append(&copy).await?.await }.await else {
+            return Settlement::Ack;
+        };
+        let (queue, id) = (layout.queue(), copy.properties.message_id);
+        if is_hopeless(&error) {
+            tracing::warn!(queue, ?id, %error, "cannot copy a failed message, so it is rejected into the DLQ");
+            return Settlement::Discard;
+        }
+        if gate.is_none() {
+            // Whoever held the gate before may have mended what was wrong.
+            gate = Some(copier.gates[usize::from(step == Step::Dead)].lock().await);
+            continue;
+        }
+        tracing::warn!(queue, ?id, %error, "cannot copy a failed message yet, and keeps the original");
+        backoff.wait().await;
+        if !matches!(error, PublishError::Refused(Refusal::Nacked)) {
+            worker.repair().await;
+        }
+    }
+    Settlement::Release
+}
+
+/// Whether it is the message itself that cannot be sent: its headers or its body are too large.
+fn is_hopeless(error: &PublishError) -> bool {
+    match error {
+        PublishError::NotSent(amqp_engine::Error::Encode(_)) => true,
+        PublishError::Refused(Refusal::ChannelClosed(reason)) => {
+            reason.code == ReplyCode::PRECONDITION_FAILED
+        }
+        _ => false,
+    }
+}

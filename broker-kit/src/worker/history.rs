@@ -1,0 +1,141 @@
+//! What a copy of a failed message records, and when that record is believed.
+//!
+//! These headers are stored in users' queues. Changing one needs a migration.
+
+use std::fmt::{self, Write};
+
+use amqp_engine::{DeliveryMode, Message, Properties, ShortStr, Table, Value};
+
+use super::Layout;
+
+const PREFIX: &str = "x-broker-kit-";
+const FAILURES: &str = "x-broker-kit-failures";
+const EXCHANGE: &str = "x-broker-kit-exchange";
+const ROUTING_KEY: &str = "x-broker-kit-routing-key";
+const ERROR: &str = "x-broker-kit-error";
+const FIRST_FAILED_AT: &str = "x-broker-kit-first-failed-at";
+const LAST_FAILED_AT: &str = "x-broker-kit-last-failed-at";
+const EXPIRATION: &str = "x-broker-kit-expiration";
+const USER_ID: &str = "x-broker-kit-user-id";
+const CC: &str = "x-broker-kit-cc";
+
+/// Keeps a copy's headers well inside one frame, and a log line readable.
+const MAX_ERROR_BYTES: usize = 1024;
+
+/// Far past any ladder, and far from overflow.
+const MAX_FAILURES: i64 = 1_000_000;
+
+/// Where a message first came from, and how often it has failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct History<'a> {
+    pub(crate) exchange: ShortStr<'a>,
+    pub(crate) routing_key: ShortStr<'a>,
+    pub(crate) failures: u32,
+    /// Whether the message's own record was believed.
+    trusted: bool,
+}
+
+impl<'a> History<'a> {
+    /// A record counts only on a delivery from the queue's own exchange, which producers have no
+    /// business writing to. Elsewhere anyone could have set these headers.
+    pub(crate) fn of(message: &'a Message, layout: &Layout) -> Self {
+        let (exchange, routing_key) = (message.exchange(), message.routing_key());
+        if layout.exchange().is_none_or(|own| exchange != own) {
+            return Self { exchange, routing_key, failures: 0, trusted: false };
+        }
+        let properties = message.properties();
+        let text = |key| properties.header(key).and_then(Value::as_bytes).map(ShortStr::from);
+        let failures = properties.header(FAILURES).and_then(Value::as_i64).unwrap_or(0);
+        Self {
+            exchange: text(EXCHANGE).unwrap_or(exchange),
+            routing_key: text(ROUTING_KEY).unwrap_or(routing_key),
+            failures: failures.clamp(0, MAX_FAILURES) as u32,
+            trusted: true,
+        }
+    }
+
+    /// The headers of a copy of the message that this is the history of.
+    pub(super) fn copy_headers(&self, original: &Properties<'_>, failed: Option<&Failed>) -> Table {
+        let mut headers = Table::from(original.headers.unwrap_or_default());
+        headers.retain(|key| {
+            let is_forged = !self.trusted
+                && key.as_bytes().starts_with(PREFIX.as_bytes())
+                && key != crate::pack::ITEMS_HEADER;
+            !is_forged && !is_the_brokers(key)
+        });
+
+        // Left in place, these would shorten the delay, close our channel, or route the copy twice.
+        let moved = [
+            (EXPIRATION, original.expiration.map(Value::from)),
+            (USER_ID, original.user_id.map(Value::from)),
+            (CC, original.header("CC")),
+        ];
+        for (key, value) in moved {
+            value.into_iter().for_each(|value| headers.insert(key, value));
+        }
+
+        headers.insert(EXCHANGE, self.exchange);
+        headers.insert(ROUTING_KEY, self.routing_key);
+        if let Some(failed) = failed {
+            headers.insert(FAILURES, i64::from(self.failures) + i64::from(failed.tries));
+            headers.insert(ERROR, &failed.reason);
+            headers.insert(LAST_FAILED_AT, Value::Timestamp(failed.at));
+            if headers.get(FIRST_FAILED_AT).is_none() {
+                headers.insert(FIRST_FAILED_AT, Value::Timestamp(failed.at));
+            }
+        }
+        headers
+    }
+}
+
+/// The properties of a copy, around its `headers`.
+pub(super) fn copy_properties<'a>(original: Properties<'a>, headers: &'a Table) -> Properties<'a> {
+    Properties {
+        headers: Some(headers.view()),
+        delivery_mode: Some(DeliveryMode::PERSISTENT),
+        expiration: None,
+        user_id: None,
+        ..original
+    }
+}
+
+/// A failure, as a copy records it.
+#[derive(Debug)]
+pub(super) struct Failed {
+    pub(super) reason: String,
+    /// Seconds since 1970.
+    at: u64,
+    /// How many tries failed since the message was delivered.
+    tries: u32,
+}
+
+impl Failed {
+    pub(super) fn new(reason: &dyn fmt::Display, tries: u32, at: u64) -> Self {
+        let mut bounded = Bounded(String::new());
+        if write!(bounded, "{reason}").is_err() {
+            bounded.0.push('…');
+        }
+        Self { reason: bounded.0, at, tries }
+    }
+}
+
+/// Takes text up to [`MAX_ERROR_BYTES`] with room for an ellipsis, and then stops the formatting.
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let room = MAX_ERROR_BYTES - '…'.len_utf8() - self.0.len();
+        let fitting =
+            (0..=room.min(text.len())).rev().find_map(|end| text.get(..end)).unwrap_or_default();
+        self.0.push_str(fitting);
+        if fitting.len() == text.len() { Ok(()) } else { Err(fmt::Error) }
+    }
+}
+
+/// A copy that kept these would be routed again, miscounted, or taken for a dead-letter cycle.
+fn is_the_brokers(key: ShortStr<'_>) -> bool {
+    let key = key.as_bytes();
+    matches!(key, b"CC" | b"BCC" | b"x-death" | b"x-delivery-count" | b"x-acquired-count")
+        || key.starts_with(b"x-first-death-")
+        || key.starts_with(b"x-last-death-")
+}

@@ -1,0 +1,147 @@
+//! A slot's loop: for a handler of single messages, and for one of batches.
+
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::task::Poll;
+
+use super::slot::Slot;
+use super::ticket::Ticket;
+use crate::middleware::Service;
+use crate::{BatchItem, Failure, FailureKind, FromMessage, Message};
+
+/// What a worker's slots do, without end.
+pub(super) trait Runner: Clone + Send + 'static {
+    fn run(self, slot: Slot) -> impl Future<Output = ()> + Send;
+}
+
+#[derive(Clone)]
+pub(super) struct OneByOne<S>(pub(super) S);
+
+impl<S: Service> Runner for OneByOne<S> {
+    async fn run(self, mut slot: Slot) {
+        let mut spare = None;
+        loop {
+            slot.be_fair().await;
+            let job = poll_fn(|cx| {
+                let mut job = None;
+                let _ = slot.poll_jobs(1, |next| job = Some(next), cx);
+                job.map_or_else(
+                    || {
+                        // An idle slot must not keep a read buffer from being used again.
+                        spare = None;
+                        Poll::Pending
+                    },
+                    Poll::Ready,
+                )
+            })
+            .await;
+
+            let (mut message, mut ticket) = slot.open(job, spare.take());
+            loop {
+                let (service, input) = (self.0.clone(), &message);
+                let handling = async move {
+                    service.run(input.clone()).await?;
+                    input.confirm_publishes().await
+                };
+                let Err(failure) = slot.guard(handling).await else {
+                    break slot.succeed(ticket);
+                };
+                let failure = slot.classify(failure);
+                match Box::pin(slot.fail(&message, ticket, failure)).await {
+                    Some(again) => (message, ticket) = again,
+                    None => break,
+                }
+            }
+            spare = Some(message);
+        }
+    }
+}
+
+pub(super) struct InBatches<F, T, S> {
+    pub(super) handler: F,
+    pub(super) state: S,
+    pub(super) max: usize,
+    pub(super) item: PhantomData<fn(T)>,
+}
+
+impl<F: Clone, T, S: Clone> Clone for InBatches<F, T, S> {
+    fn clone(&self) -> Self {
+        Self {
+            handler: self.handler.clone(),
+            state: self.state.clone(),
+            max: self.max,
+            item: PhantomData,
+        }
+    }
+}
+
+type Batch = Vec<(Message, Ticket)>;
+
+impl<F, Fut, T, S> Runner for InBatches<F, T, S>
+where
+    F: FnOnce(Vec<BatchItem<T>>) -> Fut + Clone + Send + 'static,
+    Fut: Future<Output = Result<(), Failure>> + Send,
+    T: FromMessage<S> + Send + 'static,
+    S: Clone + Send + 'static,
+{
+    async fn run(self, mut slot: Slot) {
+        loop {
+            slot.be_fair().await;
+            let mut jobs = Vec::new();
+            poll_fn(|cx| slot.poll_jobs(self.max, |job| jobs.push(job), cx)).await;
+
+            let mut batches =
+                vec![jobs.into_iter().map(|job| slot.open(job, None)).collect::<Batch>()];
+            while let Some(batch) = batches.pop() {
+                let again = self.clone().handle(&mut slot, batch).await;
+                batches.extend(again.into_iter().rev());
+                slot.restart_clock();
+            }
+        }
+    }
+}
+
+impl<F, Fut, T, S> InBatches<F, T, S>
+where
+    F: FnOnce(Vec<BatchItem<T>>) -> Fut,
+    Fut: Future<Output = Result<(), Failure>>,
+    T: FromMessage<S>,
+{
+    /// Runs the handler once, and gives the batches that need another run, in order.
+    async fn handle(self, slot: &mut Slot, batch: Batch) -> Vec<Batch> {
+        let Self { handler, state, .. } = self;
+        let messages = &batch;
+        let handling = async move {
+            let items: Vec<_> = messages
+                .iter()
+                .filter_map(|(message, _)| BatchItem::extract(message, &state))
+                .collect();
+            if items.is_empty() { Ok(()) } else { handler(items).await }
+        };
+        let shared = slot.guard(handling).await.err().map(|failure| slot.classify(failure));
+
+        // One bad message must not take its neighbours to the DLQ, so each half is tried alone.
+        let is_splittable = batch.len() > 1 && matches!(shared, Some((FailureKind::Permanent, _)));
+        let (mut suspects, mut retries) = (Vec::new(), Vec::new());
+        for (message, ticket) in batch {
+            let own = message.has_leftovers().then(|| message.take_failure()).flatten();
+            let result = match (own, &shared) {
+                (Some(failure), _) => Err(slot.classify(failure)),
+                (None, None) => {
+                    message.confirm_publishes().await.map_err(|failure| slot.classify(failure))
+                }
+                (None, Some(_)) if is_splittable => {
+                    suspects.push((message.next_try(0), ticket));
+                    continue;
+                }
+                (None, Some((kind, failure))) => Err((*kind, failure.to_string().into())),
+            };
+            match result {
+                Ok(()) => slot.succeed(ticket),
+                Err(failure) => retries.extend(slot.fail(&message, ticket, failure).await),
+            }
+        }
+        let second_half = suspects.split_off(suspects.len() / 2);
+        [retries, suspects, second_half].into_iter().filter(|batch| !batch.is_empty()).collect()
+    }
+}

@@ -1,0 +1,188 @@
+//! One task's means of running handlers: the guard around a run, and what follows from its result.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use amqp_engine::Settlement;
+use tokio::task::coop;
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
+
+use super::history::Failed;
+use super::layout::Step;
+use super::pool::{Job, Weight};
+use super::ticket::Ticket;
+use super::{History, Shared, count};
+use crate::{Failure, FailureKind, Message, after, unix_time};
+
+/// A handler that keeps its thread this long is worth waking another core for.
+const HEAVY: Duration = Duration::from_micros(10);
+
+pub(super) struct Slot {
+    worker: Arc<Shared>,
+    index: usize,
+    /// When the running handler began.
+    started: Instant,
+    /// That of the last run, until the pool has been told.
+    weight: Option<Weight>,
+    /// Never later than the running handler's deadline, and moved on only when it fires, so that
+    /// a time-out costs a message no timer of its own.
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Slot {
+    pub(super) fn new(worker: Arc<Shared>, index: usize) -> Self {
+        Self { worker, index, started: Instant::now(), weight: None, timer: None }
+    }
+
+    /// Gives `take` from one to `max` jobs.
+    #[inline]
+    pub(super) fn poll_jobs(
+        &mut self,
+        max: usize,
+        take: impl FnMut(Job),
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        let budget = std::task::ready!(coop::poll_proceed(cx));
+        self.started = std::task::ready!(self.worker.pool.poll_take(
+            self.index,
+            self.weight.take(),
+            max,
+            take,
+            cx.waker()
+        ));
+        budget.made_progress();
+        Poll::Ready(())
+    }
+
+    /// After a handler that computed, lets the acks leave and other tasks run.
+    #[inline]
+    pub(super) async fn be_fair(&self) {
+        if self.weight == Some(Weight::Heavy) {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// The job's message as a handler sees it, in `spare`'s allocation if nobody else holds that.
+    #[inline]
+    pub(super) fn open(&self, job: Job, spare: Option<Message>) -> (Message, Ticket) {
+        let Job { message, redelivered, ticket } = job;
+        if let Some(mut spare) = spare
+            && let Some(scope) = Arc::get_mut(&mut spare.0)
+        {
+            scope.reset(message, redelivered);
+            return (spare, ticket);
+        }
+        (Message::new(message, redelivered, 0, self.worker.origin.clone()), ticket)
+    }
+
+    /// Runs a handler to its result, its panic or its time-out.
+    #[inline]
+    pub(super) async fn guard<T>(
+        &mut self,
+        handling: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let mut handling = pin!(handling);
+        poll_fn(|cx| {
+            let polled = catch_unwind(AssertUnwindSafe(|| handling.as_mut().poll(cx)));
+            self.weight.get_or_insert_with(|| {
+                if self.started.elapsed() < HEAVY { Weight::Light } else { Weight::Heavy }
+            });
+            match polled {
+                Ok(Poll::Pending) => self.poll_timeout(cx).map(Err),
+                Ok(ready) => ready,
+                Err(panic) => Poll::Ready(Err(Failure::panicked(&*panic))),
+            }
+        })
+        .await
+    }
+
+    /// Gives the next run in this slot a time-out of its own.
+    pub(super) fn restart_clock(&mut self) {
+        self.started = Instant::now();
+        self.worker.pool.restart_clock(self.index, Some(self.started));
+    }
+
+    #[inline]
+    pub(super) fn succeed(&self, ticket: Ticket) {
+        count(&self.worker.counters.handled);
+        ticket.settle(Settlement::Ack);
+    }
+
+    /// Applies the worker's rule.
+    pub(super) fn classify(&self, failure: Failure) -> (FailureKind, Failure) {
+        ((self.worker.settings.classify)(&failure), failure)
+    }
+
+    /// Sends a failed message on its way. If it is to be tried again in place, waits out the
+    /// delay and hands it back.
+    pub(super) async fn fail(
+        &mut self,
+        message: &Message,
+        ticket: Ticket,
+        (kind, failure): (FailureKind, Failure),
+    ) -> Option<(Message, Ticket)> {
+        let worker = self.worker.clone();
+        let (scope, layout) = (&message.0, &worker.origin.layout);
+        let tries = scope.tries_in_place + 1;
+        let earlier = History::of(&scope.raw, layout).failures + scope.tries_in_place;
+        let step = layout.after_failure(kind, earlier);
+        let failed = Failed::new(&failure, tries, unix_time());
+        drop(failure);
+
+        let (queue, id, attempt) = (layout.queue(), message.id(), earlier + 1);
+        match step {
+            Step::Retry(delay) => {
+                tracing::info!(queue, ?id, attempt, ?delay, error = ?failed.reason, "retrying a message")
+            }
+            _ => {
+                tracing::warn!(queue, ?id, attempt, error = ?failed.reason, "giving up on a message")
+            }
+        }
+        match step {
+            Step::Retry(delay) if worker.retries_in_place() => {
+                count(&worker.counters.retried);
+                if !self.wait_in_place(delay, &ticket).await {
+                    ticket.settle(Settlement::Release);
+                    return None;
+                }
+                Some((message.next_try(1), ticket))
+            }
+            _ => {
+                worker.copy(scope.raw.clone(), ticket, step, Some(failed));
+                None
+            }
+        }
+    }
+
+    /// Says whether the message is still to be tried here after the wait.
+    async fn wait_in_place(&mut self, delay: Duration, ticket: &Ticket) -> bool {
+        self.worker.pool.restart_clock(self.index, None);
+        let mut stop = self.worker.stop.subscribe();
+        tokio::select! {
+            () = sleep(delay) => {}
+            _ = stop.wait_for(Option::is_some) => return false,
+        }
+        self.restart_clock();
+        ticket.is_live()
+    }
+
+    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
+        let timeout = self.worker.settings.timeout;
+        let deadline = after(self.started, timeout);
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
+        // Outside the budget, which a handler that never stops working would otherwise use up.
+        while pin!(coop::unconstrained(timer.as_mut())).poll(cx).is_ready() {
+            if timer.deadline() >= deadline {
+                return Poll::Ready(Failure::transient(format!(
+                    "the handler timed out after {timeout:?}"
+                )));
+            }
+            timer.as_mut().reset(deadline);
+        }
+        Poll::Pending
+    }
+}

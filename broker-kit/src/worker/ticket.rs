@@ -1,0 +1,85 @@
+//! The right to settle a message, whether it came alone or in a pack.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use amqp_engine::{Acker, Settlement};
+
+/// Dropping a ticket has the broker deliver its message, or its whole pack, again.
+#[derive(Debug)]
+pub(super) enum Ticket {
+    Whole(Acker),
+    Item(Arc<PackTicket>),
+}
+
+impl Ticket {
+    /// If the channel is gone, the broker redelivers: a stale ack reaches nobody.
+    #[inline]
+    pub(super) fn settle(self, settlement: Settlement) {
+        match (self, settlement) {
+            (Self::Whole(acker), _) => _ = acker.settle(settlement),
+            (Self::Item(_), Settlement::Requeue | Settlement::Release) => {}
+            (Self::Item(pack), Settlement::Ack | Settlement::Discard) => {
+                if settlement == Settlement::Discard {
+                    pack.discard.store(true, Ordering::Relaxed);
+                }
+                pack.unsafe_items.fetch_sub(1, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// Whether the delivery is still ours.
+    pub(super) fn is_live(&self) -> bool {
+        match self {
+            Self::Whole(acker) => acker.is_live(),
+            Self::Item(pack) => pack.acker.as_ref().is_some_and(Acker::is_live),
+        }
+    }
+
+    /// The bytes that holding this ticket's `message` keeps in memory.
+    pub(super) fn weight(&self, message: &amqp_engine::Message) -> usize {
+        match self {
+            Self::Whole(_) => message.size(),
+            Self::Item(pack) => message.size() + pack.size,
+        }
+    }
+}
+
+/// Settles a pack when the last of its items lets go: an ack only if every one is safe.
+#[derive(Debug)]
+pub(super) struct PackTicket {
+    acker: Option<Acker>,
+    size: usize,
+    unsafe_items: AtomicUsize,
+    /// Set by an item that can reach the DLQ only with its pack.
+    discard: AtomicBool,
+}
+
+impl PackTicket {
+    pub(super) fn new(acker: Acker, items: usize, size: usize) -> Arc<Self> {
+        Arc::new(Self {
+            acker: Some(acker),
+            size,
+            unsafe_items: items.into(),
+            discard: false.into(),
+        })
+    }
+
+    /// Gives back a pack that no item has been taken from.
+    pub(super) fn release(self: Arc<Self>) {
+        if let Some(acker) = Arc::into_inner(self).and_then(|mut pack| pack.acker.take()) {
+            let _ = acker.settle(Settlement::Release);
+        }
+    }
+}
+
+impl Drop for PackTicket {
+    fn drop(&mut self) {
+        let settlement = match (*self.unsafe_items.get_mut(), *self.discard.get_mut()) {
+            (0, false) => Settlement::Ack,
+            (0, true) => Settlement::Discard,
+            _ => Settlement::Requeue,
+        };
+        let _ = self.acker.take().map(|acker| acker.settle(settlement));
+    }
+}
