@@ -38,6 +38,8 @@ mod broker;
 mod error;
 mod handler;
 mod link;
+#[cfg(doctest)]
+mod manual;
 pub mod middleware;
 mod pack;
 mod publisher;

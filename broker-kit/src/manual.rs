@@ -1,0 +1,13 @@
+//! The pages of the manual, so that `cargo test` compiles their examples.
+
+macro_rules! pages {
+    ($($(#[$condition:meta])* $name:ident: $path:literal,)*) => {$(
+        $(#[$condition])*
+        #[doc = include_str!(concat!("../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+}
