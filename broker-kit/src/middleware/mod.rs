@@ -1,8 +1,11 @@
 //! Middleware wraps a handler. Add it with [`WorkerBuilder::layer`](crate::WorkerBuilder::layer);
 //! the first one added is the outermost.
 
+mod control;
+
+pub use self::control::Control;
 pub use crate::handler::Endpoint;
-use crate::{Failure, Message};
+use crate::{Error, Failure, Message};
 
 /// A handler with any middleware around it. It is cloned for each message.
 pub trait Service: Clone + Send + 'static {
@@ -15,16 +18,17 @@ pub trait Layer<Inner> {
     /// The service that it makes.
     type Service: Service;
 
-    /// Puts this middleware around `inner`. It is called once, when the worker starts.
-    fn wrap(self, inner: Inner) -> Self::Service;
+    /// Puts this middleware around `inner`. It is called once, when the worker starts, and
+    /// an error fails the start.
+    fn wrap(self, inner: Inner, worker: &Control) -> Result<Self::Service, Error>;
 }
 
 /// No middleware.
 impl<Inner: Service> Layer<Inner> for () {
     type Service = Inner;
 
-    fn wrap(self, inner: Inner) -> Inner {
-        inner
+    fn wrap(self, inner: Inner, _: &Control) -> Result<Inner, Error> {
+        Ok(inner)
     }
 }
 
@@ -36,7 +40,7 @@ where
 {
     type Service = First::Service;
 
-    fn wrap(self, inner: Inner) -> Self::Service {
-        self.0.wrap(self.1.wrap(inner))
+    fn wrap(self, inner: Inner, worker: &Control) -> Result<Self::Service, Error> {
+        self.0.wrap(self.1.wrap(inner, worker)?, worker)
     }
 }

@@ -20,7 +20,7 @@ use super::{Layout, Shared, WorkQueue, Worker};
 use crate::broker::Core;
 use crate::error::require_positive;
 use crate::handler::{Endpoint, Origin, Outlet};
-use crate::middleware::Layer;
+use crate::middleware::{Control, Layer};
 use crate::{BatchItem, Error, Failure, FailureKind, FromMessage, Handler, Topology, secs};
 
 const DEFAULT_CONCURRENCY: u16 = 50;
@@ -182,7 +182,8 @@ impl<S, L> WorkerBuilder<S, L> {
         H: Handler<Arguments, S>,
         L: Layer<Endpoint<H, Arguments, S>>,
     {
-        let service = self.layers.wrap(Endpoint::new(handler, self.state));
+        let control = Control::new(&self.plan.queue.0.name);
+        let service = self.layers.wrap(Endpoint::new(handler, self.state), &control)?;
         self.plan.start(OneByOne(service), DEFAULT_CONCURRENCY, 1).await
     }
 }
