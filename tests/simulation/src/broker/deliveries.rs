@@ -170,7 +170,9 @@ impl Channel {
 
     pub(super) fn end_transaction(&mut self, method: Method<'_>, cx: &mut Context<'_>) {
         let life = &mut cx.ledger.lives[self.life];
-        let (place, tags) = life.transaction_ends.pop_front().expect("nobody ended a transaction");
+        let Some((place, tags)) = life.transaction_ends.pop_front() else {
+            return check!(cx.ledger, false, "{method:?}, which nobody asked for");
+        };
         let is_whole = tags.iter().all(|&tag| life.deliveries[tag as usize - 1].settled.is_some());
         check!(cx.ledger, is_whole, "{method:?} overtook a settlement");
         self.pass(place, cx.ledger);
