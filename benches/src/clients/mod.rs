@@ -2,20 +2,16 @@
 
 mod amqprs;
 mod engine;
+mod kit;
 pub(crate) mod lapin;
 pub mod raw;
 
 use ::lapin::uri::AMQPUri;
 use anyhow::{Result, anyhow};
 
-use crate::scenario::{Client, Shape};
+use crate::scenario::Client;
 use crate::workload::meter::Sample;
 use crate::workload::{self, Job};
-
-/// Whether the client has what the shape calls for.
-pub fn can_run(client: Client, _shape: &Shape) -> bool {
-    !matches!(client, Client::Kit)
-}
 
 /// Does the job in this process.
 pub fn run(job: Job) -> Result<Sample> {
@@ -23,7 +19,7 @@ pub fn run(job: Job) -> Result<Sample> {
     match job.client {
         Client::Raw => raw::run(job),
         Client::Engine => workload::run::<engine::Engine>(job),
-        Client::Kit => Err(anyhow!("not yet")),
+        Client::Kit => workload::run::<kit::Kit>(job),
         Client::Lapin => workload::run::<lapin::Lapin>(job),
         Client::Amqprs => workload::run::<amqprs::Amqprs>(job),
     }

@@ -12,7 +12,7 @@ use crate::scenario::{QueueType, Shape, Work};
 use crate::workload::Names;
 
 /// What a worker of the kit declares beside its queue, with the default retry ladder.
-const COMPANIONS: [&str; 5] = ["dlq", RETRY_KEY, "retry.30s", "retry.2m", "retry.10m"];
+const COMPANIONS: [&str; 5] = ["dlq", RETRY_KEY, "retry.30s", "retry.120s", "retry.600s"];
 
 pub struct Rabbitmq {
     connection: Connection,
@@ -43,7 +43,11 @@ impl Rabbitmq {
             let dlx = Names::retry_exchange(queue);
             let arguments = match shape.queue_type {
                 QueueType::Quorum => quorum(&dlx, "dead", ("x-delivery-limit", 20)),
-                QueueType::Classic => table(&[("x-queue-type", "classic")]),
+                QueueType::Classic => table(&[
+                    ("x-queue-type", "classic"),
+                    ("x-dead-letter-exchange", &dlx),
+                    ("x-dead-letter-routing-key", "dead"),
+                ]),
             };
             declare_queue(&channel, queue, arguments).await?;
             if shape.work == Work::FailOneInFive {

@@ -130,10 +130,7 @@ fn untuned() -> Vec<Scenario> {
 }
 
 fn row(name: &str, server: Server, shape: Shape) -> Scenario {
-    let clients = [Raw, Engine, Kit, Lapin, Amqprs]
-        .into_iter()
-        .filter(|&client| crate::clients::can_run(client, &shape))
-        .collect();
+    let clients = vec![Raw, Engine, Kit, Lapin, Amqprs];
     Scenario {
         name: name.to_owned(),
         server,

@@ -39,7 +39,28 @@ impl Style {
 
     /// The style in which `client` did best when `scripts/bench --all-styles` last compared them.
     pub fn best(client: Client, scenario: &Scenario) -> Self {
-        Self::candidates(client, &scenario.shape)[0]
+        use Client::{Amqprs, Kit, Lapin};
+        use Pipeline::{Concurrent, Loop, Tasks};
+        use Runtime::{Current, Multi};
+        use Workload::{Consume, EndToEnd, Mixed, Paced, Publish, SharedPublisher};
+
+        let shape = &scenario.shape;
+        let (runtime, pipeline) = match (client, shape.workload, shape.work) {
+            (Client::Raw, ..) => (Current, Loop),
+            (_, SharedPublisher, _) => (Multi, Tasks),
+            (Kit, Consume, Work::Compute) => (Multi, Loop),
+            (Kit, Consume, _) => (Current, Loop),
+            (_, Consume, Work::Compute) => (Multi, Tasks),
+            (Lapin | Amqprs, Consume, Work::Yield) => (Multi, Concurrent),
+            (_, Consume, Work::Yield | Work::FailOneInFive) => (Current, Concurrent),
+            (_, Mixed, _) => (Multi, Loop),
+            // Each of lapin's calls waits for its I/O thread, so they have to overlap.
+            (Lapin, Consume, _) if shape.acks == Acks::Each => (Current, Concurrent),
+            (Lapin, Publish | EndToEnd(_), _) => (Current, Concurrent),
+            (Lapin, Paced(_), _) => (Multi, Concurrent),
+            _ => (Current, Loop),
+        };
+        Self { runtime, pipeline }
     }
 
     /// Every style in which `client` can do the work of `shape` without changing what is measured.

@@ -59,6 +59,18 @@ impl Meter {
         self.stop.get_or_init(|| (Reading::now(), messages));
     }
 
+    /// Sleeps, and measures everything but this thread, whose own waking costs over 100 µs.
+    pub fn watch_other_threads(&self, time: Duration) {
+        let read = || {
+            let own = cpu_time(ClockId::ThreadCPUTime);
+            let all = Reading::now();
+            Reading { cpu: all.cpu.saturating_sub(own), ..all }
+        };
+        self.start.get_or_init(read);
+        std::thread::sleep(time);
+        self.stop.get_or_init(|| (read(), 0));
+    }
+
     pub fn count_bulk(&self, messages: u64) {
         self.bulk_messages.fetch_add(messages, Relaxed);
     }
@@ -80,7 +92,7 @@ impl Meter {
             messages: *messages,
             bulk_messages: self.bulk_messages.load(Relaxed),
             elapsed: stop.at - start.at,
-            cpu: stop.cpu - start.cpu,
+            cpu: stop.cpu.saturating_sub(start.cpu),
             p50: quantile(0.5),
             p99: quantile(0.99),
             peak_rss_kib: peak_rss_kib(),

@@ -136,10 +136,11 @@ async fn measure<L: Library>(job: &'static Job) -> Result<Sample> {
             library.subscribe(&job.names.queues[0], handler).await?;
             let publisher = forever(library.publisher().await?);
             feed.publish(publisher).await?;
-            tokio::time::sleep(SETTLING_TIME).await;
-            meter.start();
-            tokio::time::sleep(IDLE_TIME).await;
-            meter.stop(0);
+            let watch = || {
+                std::thread::sleep(SETTLING_TIME);
+                meter.watch_other_threads(IDLE_TIME);
+            };
+            tokio::task::spawn_blocking(watch).await?;
         }
     }
     library.close().await?;

@@ -27,7 +27,7 @@ fn every_client_publishes_and_consumes_on_the_wire() {
     let records: Vec<Value> = serde_json::from_str(&read("out.json")).unwrap();
     let clients: BTreeSet<_> =
         records.iter().map(|record| record["client"].as_str().unwrap()).collect();
-    assert_eq!(clients, ["raw", "engine", "lapin", "amqprs"].into());
+    assert_eq!(clients, ["raw", "engine", "kit", "lapin", "amqprs"].into());
     assert_eq!(records.len(), 3 * clients.len());
     for record in &records {
         let keys: BTreeSet<_> = record.as_object().unwrap().keys().map(String::as_str).collect();

@@ -1,0 +1,95 @@
+//! The kit, as a service would use it: default settings, apart from a scenario's prefetch and packing.
+
+use anyhow::{Result, ensure};
+use broker_kit::{
+    Broker, Exchange, Failure, Message, Packing, PublishError, Queue, Receipt, Table,
+};
+
+use crate::message::{FAILURE, HEADERS, READ_HEADER};
+use crate::scenario::QueueType;
+use crate::workload::consume::{Handler, Verdict};
+use crate::workload::publish::{Outgoing, Publisher};
+use crate::workload::{Job, Library};
+
+pub struct Kit {
+    job: &'static Job,
+    broker: Broker,
+}
+
+impl Library for Kit {
+    type Publisher = KitPublisher;
+
+    async fn connect(job: &'static Job) -> Result<Self> {
+        let broker = Broker::builder().node(super::engine::options(job)?).connect().await?;
+        Ok(Self { job, broker })
+    }
+
+    async fn publisher(&mut self) -> Result<KitPublisher> {
+        let shape = &self.job.shape;
+        let mut builder = self.broker.publisher(Exchange::direct(&self.job.names.exchange));
+        if shape.packed {
+            builder = builder.packing(if shape.keys > 1 {
+                Packing::ordered_by_key()
+            } else {
+                Packing::ordered()
+            });
+        }
+        let headers = shape.headers.then(|| HEADERS.into_iter().collect());
+        Ok(KitPublisher { publisher: builder.await?, headers })
+    }
+
+    async fn subscribe(&mut self, queue: &'static str, handler: &'static Handler) -> Result<()> {
+        let worker = match self.job.shape.queue_type {
+            QueueType::Quorum => self.broker.worker(queue),
+            QueueType::Classic => self.broker.worker(Queue::classic(queue)),
+        };
+        let service = Service(handler);
+        worker
+            .prefetch(self.job.shape.prefetch)
+            .start(move |message: Message| service.handle(message))
+            .await?;
+        Ok(())
+    }
+
+    async fn close(self) -> Result<()> {
+        let report = self.broker.shutdown().await;
+        ensure!(report.is_clean(), "{report}");
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Service(&'static Handler);
+
+impl Service {
+    async fn handle(self, message: Message) -> Result<(), Failure> {
+        let checked = self.0.check(message.body(), || message.header(READ_HEADER.0)?.as_bytes());
+        let verdict = self.0.work().await;
+        self.0.done(checked);
+        match verdict {
+            Verdict::Ack => Ok(()),
+            Verdict::Retry => Err(Failure::transient(FAILURE)),
+        }
+    }
+}
+
+pub struct KitPublisher {
+    publisher: broker_kit::Publisher,
+    headers: Option<Table>,
+}
+
+impl Publisher for KitPublisher {
+    type Receipt = Receipt;
+
+    async fn send(&self, message: Outgoing) -> Result<Receipt> {
+        let mut outgoing = broker_kit::Outgoing::new(message.body);
+        if let Some(headers) = &self.headers {
+            outgoing = outgoing.headers(headers);
+        }
+        Ok(self.publisher.send(message.key, outgoing).await?)
+    }
+
+    fn check(outcome: Result<(), PublishError>) -> Result<()> {
+        Ok(outcome?)
+    }
+}
