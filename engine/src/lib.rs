@@ -45,6 +45,7 @@ pub mod machine;
 mod message;
 mod options;
 mod publish;
+mod queue_options;
 mod topology;
 mod transport;
 mod wakes;
@@ -65,6 +66,7 @@ pub use options::{ConnectOptions, Credentials, Heartbeat, Tls};
 pub use publish::{
     Body, Confirm, Publish, PublishError, PublishLimits, PublishLog, PublishStats, Refusal,
 };
+pub use queue_options::{HeaderMatch, Overflow};
 pub use topology::{
     Binding, DeleteCondition, Destination, Exchange, ExchangeKind, Lifetime, Queue, QueueKind,
 };

@@ -242,6 +242,15 @@ impl Channel {
         self.ended().await
     }
 
+    /// Begins a [`close`](Self::close) that cancels no consumer first, so that a queue takes back
+    /// what is unsettled, in order, before its next single active consumer gets anything. Await
+    /// `close` for the end.
+    ///
+    /// A quorum queue that is more than 32 acks behind loses the rest, and redelivers.
+    pub fn hand_over(&self) {
+        self.request(|machine, key| machine.hand_over_channel(key, crate::now()));
+    }
+
     /// Waits for the channel to end, and gives the cause.
     pub async fn closed(&self) -> Error {
         self.ended().await.err().unwrap_or(Error::Closed)

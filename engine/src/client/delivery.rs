@@ -94,6 +94,14 @@ impl Acker {
     pub fn is_live(&self) -> bool {
         self.pending.as_ref().is_none_or(|(channel, _)| channel.is_open())
     }
+
+    /// Waits until it is no longer [live](Self::is_live).
+    pub async fn lost(&self) {
+        match &self.pending {
+            Some((channel, _)) => drop(channel.closed().await),
+            None => std::future::pending().await,
+        }
+    }
 }
 
 impl Drop for Acker {

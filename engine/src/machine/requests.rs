@@ -144,6 +144,14 @@ impl Machine {
         self.wants_driver = true;
     }
 
+    /// Closes a channel with its consumers still subscribed.
+    pub fn hand_over_channel(&mut self, key: ChannelKey, now: Instant) {
+        if let Some(channel) = self.channels.get(key) {
+            channel.leave_consumers_to_the_close();
+        }
+        self.close_channel(key, now);
+    }
+
     /// Closes a channel, whose key must not be used again.
     pub fn release_channel(&mut self, key: ChannelKey, now: Instant) {
         self.close_channel(key, now);

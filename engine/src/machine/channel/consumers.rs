@@ -69,6 +69,13 @@ impl Channel {
         }
     }
 
+    /// From here on no cancel is sent for the live consumers.
+    pub(in crate::machine) fn leave_consumers_to_the_close(&mut self) {
+        for inbox in self.consumers.values_mut().filter(|inbox| inbox.stage == Stage::Live) {
+            inbox.stage = Stage::Cancelling;
+        }
+    }
+
     /// The consumer's handle is gone: cancels it, and gives back `unseen` and what waits for it.
     pub(in crate::machine) fn abandon(&mut self, tag: &[u8], unseen: VecDeque<Received>) {
         self.cancel(tag);
