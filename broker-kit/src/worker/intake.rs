@@ -337,13 +337,18 @@ impl Intake {
         let after = Worker(worker.clone()).stats();
         report.finished = after.handled - before.handled;
         report.cut_off = (after.running + after.parked) as u64;
-        slots.abort_all();
-        worker.copier.stop();
 
-        if let Some(subscription) = &self.subscription {
-            let closed = timeout_at(deadlines.close, subscription.consumer.channel().close()).await;
-            report.close_error = closed.unwrap_or(Err(AmqpError::Timeout("shutting down"))).err();
-        }
+        // The close comes first, so that it returns all that is left once, and in order.
+        let close = async {
+            let channel = self.subscription.as_ref()?.consumer.channel();
+            let closed = timeout_at(deadlines.close, channel.close()).await;
+            closed.unwrap_or(Err(AmqpError::Timeout("shutting down"))).err()
+        };
+        let cut_off = async {
+            slots.abort_all();
+            worker.copier.stop();
+        };
+        (report.close_error, ()) = futures_util::future::join(close, cut_off).await;
         unstarted.append(&mut worker.pool.take_all());
         report.released += self.release(unstarted);
         report.elapsed = began.elapsed();

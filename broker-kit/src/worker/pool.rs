@@ -87,6 +87,7 @@ struct State {
     on_their_way: usize,
     weight: Weight,
     running: usize,
+    retired: usize,
     taken: u64,
     /// Whether anyone waits on `drained`.
     watched: bool,
@@ -117,6 +118,7 @@ impl Pool {
             on_their_way: 0,
             weight: Weight::Heavy,
             running: 0,
+            retired: 0,
             taken: 0,
             watched: false,
         };
@@ -187,6 +189,15 @@ impl Pool {
         lock(&self.state).slots[slot] = SlotState::Busy(start);
     }
 
+    /// Notes that a busy slot will never come back.
+    pub(super) fn retire(&self) {
+        let mut state = lock(&self.state);
+        state.running -= 1;
+        state.retired += 1;
+        drop(state);
+        self.drained.notify_waiters();
+    }
+
     /// Takes out what no handler has begun. The rest of a begun pack stays, since giving it back
     /// would repeat the items that are done.
     pub(super) fn take_unstarted(&self) -> VecDeque<Work> {
@@ -200,13 +211,14 @@ impl Pool {
         std::mem::take(&mut lock(&self.state).queue)
     }
 
-    /// Waits until nothing is queued or running.
+    /// Waits until nothing is running, and nothing is queued that a slot could still take.
     pub(super) async fn drained(&self) {
         loop {
             let drained = self.drained.notified();
             {
                 let mut state = lock(&self.state);
-                if state.running == 0 && state.queue.is_empty() {
+                let is_deserted = state.retired == state.slots.len();
+                if state.running == 0 && (state.queue.is_empty() || is_deserted) {
                     return;
                 }
                 state.watched = true;

@@ -138,9 +138,10 @@ where
             };
             match result {
                 Ok(()) => slot.succeed(ticket),
-                Err(failure) => retries.extend(slot.fail(&message, ticket, failure).await),
+                Err(failure) => retries.extend(slot.pass_on(&message, ticket, failure)),
             }
         }
+        let retries = slot.wait_in_place(retries).await;
         let second_half = suspects.split_off(suspects.len() / 2);
         [retries, suspects, second_half].into_iter().filter(|batch| !batch.is_empty()).collect()
     }

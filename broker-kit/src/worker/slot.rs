@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use amqp_engine::Settlement;
 use tokio::task::coop;
-use tokio::time::{Instant, Sleep, sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use super::history::Failed;
 use super::layout::Step;
@@ -31,6 +31,13 @@ pub(super) struct Slot {
     /// Never later than the running handler's deadline, and moved on only when it fires, so that
     /// a time-out costs a message no timer of its own.
     timer: Option<Pin<Box<Sleep>>>,
+}
+
+/// A failed message that its slot tries again after a delay.
+pub(super) struct InPlace {
+    delay: Duration,
+    message: Message,
+    ticket: Ticket,
 }
 
 impl Slot {
@@ -112,9 +119,10 @@ impl Slot {
         ticket.settle(Settlement::Ack);
     }
 
-    /// Applies the worker's rule.
+    /// Applies the worker's rule. If that panics, the failure is permanent.
     pub(super) fn classify(&self, failure: Failure) -> (FailureKind, Failure) {
-        ((self.worker.settings.classify)(&failure), failure)
+        let kind = catch_unwind(AssertUnwindSafe(|| (self.worker.settings.classify)(&failure)));
+        (kind.unwrap_or(FailureKind::Permanent), failure)
     }
 
     /// Sends a failed message on its way. If it is to be tried again in place, waits out the
@@ -123,9 +131,20 @@ impl Slot {
         &mut self,
         message: &Message,
         ticket: Ticket,
-        (kind, failure): (FailureKind, Failure),
+        failure: (FailureKind, Failure),
     ) -> Option<(Message, Ticket)> {
-        let worker = self.worker.clone();
+        let retry = self.pass_on(message, ticket, failure)?;
+        self.wait_in_place(vec![retry]).await.pop()
+    }
+
+    /// Sends a failed message on its way, unless it is to be tried again in place.
+    pub(super) fn pass_on(
+        &self,
+        message: &Message,
+        ticket: Ticket,
+        (kind, failure): (FailureKind, Failure),
+    ) -> Option<InPlace> {
+        let worker = &self.worker;
         let (scope, layout) = (&message.0, &worker.origin.layout);
         let tries = scope.tries_in_place + 1;
         let earlier = History::of(&scope.raw, layout).failures + scope.tries_in_place;
@@ -145,11 +164,7 @@ impl Slot {
         match step {
             Step::Retry(delay) if worker.retries_in_place() => {
                 count(&worker.counters.retried);
-                if !self.wait_in_place(delay, &ticket).await {
-                    ticket.settle(Settlement::Release);
-                    return None;
-                }
-                Some((message.next_try(1), ticket))
+                Some(InPlace { delay, message: message.next_try(1), ticket })
             }
             _ => {
                 worker.copy(scope.raw.clone(), ticket, step, Some(failed));
@@ -158,16 +173,22 @@ impl Slot {
         }
     }
 
-    /// Says whether the message is still to be tried here after the wait.
-    async fn wait_in_place(&mut self, delay: Duration, ticket: &Ticket) -> bool {
+    /// Waits out the longest of the delays, and gives back the messages that are still ours.
+    ///
+    /// If the worker stops meanwhile, the slot keeps them and does no more. The channel's close
+    /// then returns them in their order, which giving them back now would upset.
+    pub(super) async fn wait_in_place(&mut self, retries: Vec<InPlace>) -> Vec<(Message, Ticket)> {
+        let Some(delay) = retries.iter().map(|retry| retry.delay).max() else { return Vec::new() };
         self.worker.pool.restart_clock(self.index, None);
         let mut stop = self.worker.stop.subscribe();
-        tokio::select! {
-            () = sleep(delay) => {}
-            _ = stop.wait_for(Option::is_some) => return false,
+        let stopped = async { stop.wait_for(Option::is_some).await.is_ok() };
+        if timeout(delay, stopped).await.is_ok() {
+            self.worker.pool.retire();
+            return std::future::pending().await;
         }
         self.restart_clock();
-        ticket.is_live()
+        let live = retries.into_iter().filter(|retry| retry.ticket.is_live());
+        live.map(|retry| (retry.message, retry.ticket)).collect()
     }
 
     fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
