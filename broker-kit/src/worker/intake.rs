@@ -62,11 +62,11 @@ impl Subscription {
         connection: Connection,
         width: Option<Width>,
     ) -> Result<Self, Error> {
-        let declared = worker.topology.apply(&connection).await?;
+        let declared = match worker.is_server_named() {
+            true => worker.declare_server_named(&connection).await?,
+            false => worker.topology.apply(&connection).await?,
+        };
         let queue = declared.first().filter(|_| worker.settings.declares);
-        if let Some(queue) = queue {
-            lock(&worker.queue_name).clone_from(&queue.name);
-        }
         let counts_deliveries = worker.origin.layout.work_queue().is(QueueKind::Quorum);
         let may_hold_poison = counts_deliveries && queue.is_none_or(|queue| queue.messages > 0);
         let width = match width {
@@ -179,7 +179,7 @@ impl Intake {
             self.admit(Some(first));
             if !self.suspects.is_empty() {
                 self.isolate(was_fresh, width).await?;
-            } else if width == Width::Narrow {
+            } else if width == Width::Narrow && self.worker.settings.prefetch > 1 {
                 self.cancel().await?;
                 self.resubscribe(Width::Full).await?;
             }
@@ -341,7 +341,7 @@ impl Intake {
         // The close comes first, so that it returns all that is left once, and in order.
         let close = async {
             let channel = self.subscription.as_ref()?.consumer.channel();
-            let closed = timeout_at(deadlines.close, channel.close()).await;
+            let closed = timeout_at(deadlines.close, worker.leave(channel)).await;
             closed.unwrap_or(Err(AmqpError::Timeout("shutting down"))).err()
         };
         let cut_off = async {

@@ -16,6 +16,7 @@ mod layout;
 mod pool;
 mod queue;
 mod runner;
+mod server_named;
 mod slot;
 mod ticket;
 
