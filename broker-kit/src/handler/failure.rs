@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::error::Error;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::{BoxError, PublishError};
@@ -148,7 +149,20 @@ fn known_kind(error: &(dyn Error + 'static)) -> Option<FailureKind> {
             | PublishError::NotSent(Encode(_) | BodyTooLarge { .. } | InvalidMessage(_)),
         ) => Some(FailureKind::Permanent),
         Some(_) => Some(FailureKind::Transient),
-        None => (error.is::<io::Error>() || error.is::<tokio::time::error::Elapsed>())
-            .then_some(FailureKind::Transient),
+        None => is_io_or_timeout(error).then_some(FailureKind::Transient),
     }
+}
+
+fn is_io_or_timeout(error: &(dyn Error + 'static)) -> bool {
+    use amqp_engine::Error::{HeartbeatTimeout, Io, Timeout, Unreachable};
+    // These wrappers, and the kit's own errors, leave what they hold out of the chain.
+    let amqp = match error.downcast_ref() {
+        Some(crate::Error::Amqp(cause) | crate::Error::Declare { cause, .. }) => Some(cause),
+        _ => error.downcast_ref(),
+    };
+    matches!(amqp, Some(Io(_) | Unreachable { .. } | HeartbeatTimeout | Timeout(_)))
+        || error.is::<Arc<io::Error>>()
+        || error.is::<Box<io::Error>>()
+        || error.is::<io::Error>()
+        || error.is::<tokio::time::error::Elapsed>()
 }
