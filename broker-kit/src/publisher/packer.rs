@@ -33,6 +33,8 @@ pub(super) struct Packer {
     room: Semaphore,
     total_room: usize,
     min_cost: usize,
+    /// Lone messages hand their room straight back, so this many places are set aside for them.
+    max_alone: usize,
     state: Mutex<State>,
     /// Tells `run` of a new open or sealed pack.
     changed: Notify,
@@ -77,7 +79,11 @@ struct Share {
 
 impl Packer {
     pub(super) fn new(packing: Packing, limits: PublishLimits) -> Self {
-        let total_room = limits.bytes.min(u32::MAX as usize >> 3);
+        let bytes = limits.bytes.min(u32::MAX as usize >> 3);
+        let min_cost = (bytes / limits.messages).max(1);
+        let places = limits.messages.min(bytes);
+        let max_alone = WINDOW.min(places / 4);
+        let total_room = (places - max_alone) * min_cost;
         let mut unlimited = limits;
         (unlimited.messages, unlimited.bytes) = (usize::MAX, usize::MAX);
         // A pack must pass the limit on bodies, so that an item fails only for its own size.
@@ -87,7 +93,8 @@ impl Packer {
             log: PublishLog::new(unlimited),
             room: Semaphore::new(total_room),
             total_room,
-            min_cost: (total_room / limits.messages).max(1),
+            min_cost,
+            max_alone,
             state: Mutex::default(),
             changed: Notify::new(),
             idle: Notify::new(),
@@ -197,11 +204,9 @@ impl Packer {
         stats
     }
 
-    /// Lone messages hand their room straight back, so they count against the limit here.
     fn goes_alone(&self, state: &State) -> bool {
-        let in_flight = self.log.stats().in_flight;
-        in_flight < WINDOW
-            && state.cost + (in_flight + 1) * self.min_cost * WINDOW <= self.total_room
+        let log = self.log.stats();
+        log.in_flight < self.max_alone && state.cost + log.bytes_in_flight < self.total_room
     }
 
     /// Puts the message into its key's open pack, a new one or, if it cannot be packed, the log.
