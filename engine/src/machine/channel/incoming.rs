@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use amqp_codec::Method;
-use amqp_codec::method::{BasicConsume, ChannelClose};
+use amqp_codec::method::{BasicConsume, BasicGet, ChannelClose};
 use tokio::sync::mpsc::error::TrySendError;
 
 use super::{Channel, Stage};
-use crate::machine::{QueueInfo, Received, Reply, Settlement, inbox};
+use crate::machine::{QueueInfo, Received, Reply, Settlement};
 use crate::publish::Answer;
 use crate::wakes::Wakes;
 use crate::{ChannelMode, CloseReason, Error, Message, Refusal, ShortStr};
@@ -132,12 +132,10 @@ impl Channel {
     }
 
     fn closed_by_broker(&mut self, close: &ChannelClose<'_>, wakes: &mut Wakes) {
-        // A queue that refuses our throwaway consumer is gone, and has no acks to lose. Those
-        // whose turn was still to come may have.
-        let refused_barrier = close.cause == BasicConsume::ID
-            && self.stage != Stage::Open
-            && self.barriers.is_done()
-            && self.consumers.values().all(|inbox| inbox.stage == inbox::Stage::Ended);
+        // A queue that refuses our barrier is gone, and has no acks to lose. Those whose turn was
+        // still to come may have.
+        let refused_barrier =
+            matches!(close.cause, BasicConsume::ID | BasicGet::ID) && self.barriers.is_at_last();
         let cause = Error::ChannelClosed(CloseReason::new(close.code, close.text, close.cause));
         self.finish(if refused_barrier { Ok(()) } else { Err(cause) }, wakes);
         self.stage = match self.stage {

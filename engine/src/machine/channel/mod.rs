@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, watch};
 
 pub(super) use self::outgoing::{Turn, TurnEnd};
 use super::acks::Acks;
-use super::barrier::Barriers;
+use super::barrier::{Barriers, Source};
 use super::calls::{Call, Calls, PendingReply};
 use super::inbox::Inbox;
 use super::{Prefetch, Settlement};
@@ -174,7 +174,7 @@ impl Channel {
         let (call, reply) = self.prepare(method)?.optional().with_caller();
         match method {
             Method::BasicGet(get) if get.no_ack => return Err(Error::Misuse("get needs acks")),
-            Method::BasicGet(get) => self.barriers.watch(&get.queue.to_string_lossy()),
+            Method::BasicGet(get) => self.barriers.watch(&get.queue.to_string_lossy(), Source::Get),
             Method::BasicQos(qos) => self.prefetch = Prefetch(qos.prefetch_count),
             Method::QueueDelete(delete) if !delete.if_empty && !delete.if_unused => {
                 self.barriers.forget(&delete.queue.to_string_lossy());

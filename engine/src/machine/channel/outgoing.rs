@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use amqp_codec::method::{
-    BasicCancel, BasicConsume, BasicQos, ChannelClose, ChannelCloseOk, ChannelFlowOk,
+    BasicCancel, BasicConsume, BasicGet, BasicQos, ChannelClose, ChannelCloseOk, ChannelFlowOk,
 };
 use amqp_codec::{FRAME_END, FrameHead, FrameKind, ReplyCode};
 use bytes::BufMut;
@@ -11,6 +11,7 @@ use bytes::BufMut;
 use super::{Channel, Stage};
 use crate::Error;
 use crate::machine::acks::Flush;
+use crate::machine::barrier::Source;
 use crate::machine::{Settlement, Transmit};
 use crate::wakes::Wakes;
 
@@ -111,7 +112,7 @@ impl Channel {
         if self.stage != Stage::Open {
             self.barriers.forget(&inbox.queue);
         } else if inbox.when_dropped == Some(Settlement::Requeue) && !inbox.lost {
-            self.barriers.watch(&inbox.queue);
+            self.barriers.watch(&inbox.queue, Source::Consumer);
         }
     }
 
@@ -120,9 +121,9 @@ impl Channel {
             if self.has_unanswered() {
                 return TurnEnd::Idle;
             }
-            if let Some(queue) = self.barriers.next() {
+            if let Some((queue, source)) = self.barriers.next() {
                 // A name that cannot be encoded was never consumed from.
-                let _ = self.queue_barrier(&queue);
+                let _ = self.queue_barrier(&queue, source);
                 return TurnEnd::More;
             }
         }
@@ -137,7 +138,12 @@ impl Channel {
         TurnEnd::Idle
     }
 
-    fn queue_barrier(&mut self, queue: &str) -> Result<(), Error> {
+    fn queue_barrier(&mut self, queue: &str, source: Source) -> Result<(), Error> {
+        if source == Source::Get {
+            // The first lets the broker send the acks that it kept back, and the second follows them.
+            let get = BasicGet { queue: queue.into(), no_ack: false };
+            return self.send(get.into()).and_then(|()| self.send(get.into()));
+        }
         let tag = self.generate_tag();
         let consumer_tag = (&tag).into();
         self.send(BasicQos { prefetch_count: 1, ..BasicQos::default() }.into())?;

@@ -2,7 +2,8 @@
 //! when the channel closes right behind it.
 
 use amqp_codec::method::{BasicAck, BasicCancel, BasicConsume, BasicQos, ChannelClose};
-use amqp_engine::{Channel, Connection, ConsumeOptions, Consumer, Delivery, ReplyCode};
+use amqp_engine::{Channel, Connection, ConsumeOptions, Consumer, Delivery, Queue, ReplyCode};
+use broker_kit_tests::unique;
 
 use super::support::*;
 
@@ -122,6 +123,22 @@ async fn acks_stick_when_the_handles_are_just_dropped() {
         ack_singly(deliveries).await;
     })
     .await;
+}
+
+#[tokio::test]
+async fn securing_the_acks_of_fetched_messages_does_not_trigger_auto_delete() {
+    let (mut real, mut queue) = (Real::classic().await, Queue::classic(unique("auto-delete")));
+    queue.auto_delete = true;
+    real.queue = real.channel.declare_queue(&queue).await.unwrap().name;
+    real.fill(50).await;
+
+    let connection = Connection::connect(&options()).await.unwrap();
+    let channel = connection.open_channel().await.unwrap();
+    for _ in 0..40 {
+        channel.get(&real.queue).await.unwrap().unwrap().ack().unwrap();
+    }
+    connection.close().await.unwrap();
+    real.until_ready(10).await;
 }
 
 /// A channel that has cancelled its consumer, and then acked `count` deliveries one by one.
