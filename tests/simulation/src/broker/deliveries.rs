@@ -12,7 +12,7 @@ use bytes::Bytes;
 use super::channel::{Channel, Context};
 use crate::ledger::{Delivered, MISSING, body, body_size, check};
 
-/// A quorum queue keeps this many settlements before a close, unless a cancel follows them.
+/// A quorum queue keeps this many settlements before a close, unless a cancel or two gets follow.
 const SAFE_FRAMES: usize = 33;
 
 #[derive(Default)]
@@ -24,6 +24,8 @@ pub struct Deliveries {
     uncommitted: Vec<(u64, Bytes)>,
     /// For each queue: the frames since its last cancel, and whether an ack is among the unsafe.
     bursts: BTreeMap<Bytes, (usize, bool)>,
+    /// Queues that have had a get since their last settlement.
+    fetched: BTreeSet<Bytes>,
     /// Queues that went down, and have no acks to lose.
     gone: BTreeSet<Bytes>,
 }
@@ -83,6 +85,9 @@ impl Channel {
     }
 
     pub(super) fn get(&mut self, method: BasicGet<'_>, cx: &mut Context<'_>) {
+        if !self.deliveries.fetched.insert(owned(method.queue)) {
+            self.deliveries.bursts.remove(method.queue.as_bytes());
+        }
         if cx.dice.one_in(4) {
             return cx.outbox.method(self.number, BasicGetEmpty {});
         }
@@ -161,6 +166,7 @@ impl Channel {
 
     fn count_frame(&mut self, queues: impl IntoIterator<Item = Bytes>, how: Settlement) {
         for queue in queues {
+            self.deliveries.fetched.remove(&queue);
             let (frames, at_risk) = self.deliveries.bursts.entry(queue).or_default();
             *frames += 1;
             *at_risk |=
