@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{lock, millis};
+use crate::{after, lock, millis};
 
 /// Hands out evenly spaced turns.
 #[derive(Debug)]
@@ -20,7 +20,12 @@ impl Rate {
 
     /// `count` must not be zero.
     pub(crate) fn per_second(count: u32) -> Self {
-        Self { spacing: Duration::from_secs(1) / count, next_turn: Mutex::new(None) }
+        Self::new(count, Duration::from_secs(1))
+    }
+
+    /// `count` must not be zero.
+    pub(crate) fn new(count: u32, period: Duration) -> Self {
+        Self { spacing: period / count, next_turn: Mutex::new(None) }
     }
 
     /// Books the next turn, unless it would come after `latest`.
@@ -29,7 +34,7 @@ impl Rate {
         let earliest = now.checked_sub(Self::CATCH_UP).unwrap_or(now);
         let turn = next_turn.unwrap_or(earliest).max(earliest);
         (turn <= latest).then(|| {
-            *next_turn = Some(turn + self.spacing);
+            *next_turn = Some(after(turn, self.spacing));
             turn
         })
     }

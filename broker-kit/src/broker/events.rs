@@ -80,6 +80,16 @@ pub enum Event {
         /// Its queue.
         queue: String,
     },
+    /// Middleware, such as a circuit breaker, has a worker take nothing but probes.
+    WorkerPaused {
+        /// Its queue.
+        queue: String,
+    },
+    /// A paused worker goes on.
+    WorkerUnpaused {
+        /// Its queue.
+        queue: String,
+    },
     /// Shutdown began.
     ShuttingDown,
     /// This listener fell behind, and missed this many events.
@@ -105,6 +115,8 @@ impl fmt::Display for Event {
                 write!(f, "{queue:?} is stalled: retry copies are not being taken")
             }
             Self::WorkerResumed { queue } => write!(f, "{queue:?} is no longer stalled"),
+            Self::WorkerPaused { queue } => write!(f, "{queue:?} is paused, but for probes"),
+            Self::WorkerUnpaused { queue } => write!(f, "{queue:?} is no longer paused"),
             Self::ShuttingDown => f.write_str("shutting down"),
             Self::Missed(count) => write!(f, "missed {count} events"),
         }
@@ -149,6 +161,7 @@ impl Reporter {
             | Event::Unblocked { .. }
             | Event::ConsumerStarted { .. }
             | Event::WorkerResumed { .. }
+            | Event::WorkerUnpaused { .. }
             | Event::ShuttingDown => tracing::info!("{event}"),
             _ => tracing::warn!("{event}"),
         }

@@ -4,7 +4,10 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use tokio::time::Instant;
+
 use super::Outlet;
+use crate::middleware::Control;
 use crate::worker::{History, Layout};
 use crate::{Bytes, Failure, Properties, Receipt, ShortStr, Value, lock};
 
@@ -30,12 +33,21 @@ pub(crate) struct Scope {
 struct Leftovers {
     receipts: Vec<Receipt>,
     failure: Option<Failure>,
+    clock: Option<Clock>,
+}
+
+/// What waiting middleware has done to the handler's time-out.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Clock {
+    Stopped,
+    Restarted(Instant),
 }
 
 /// What all messages of one worker share.
 pub(crate) struct Origin {
     pub(crate) layout: Layout,
     pub(crate) outlet: Outlet,
+    pub(crate) control: Control,
 }
 
 impl Message {
@@ -115,6 +127,18 @@ impl Message {
 
     pub(super) fn leave_failure(&self, failure: Failure) {
         let _earlier = self.leave(|leftovers| leftovers.failure.replace(failure));
+    }
+
+    pub(crate) fn set_clock(&self, clock: Clock) {
+        self.leave(|leftovers| leftovers.clock = Some(clock));
+    }
+
+    /// From when the time-out counts, if middleware has moved that.
+    pub(crate) fn clock_start(&self) -> Option<Instant> {
+        lock(&self.0.leftovers).clock.map(|clock| match clock {
+            Clock::Stopped => Instant::now(),
+            Clock::Restarted(start) => start,
+        })
     }
 
     #[inline]

@@ -12,7 +12,7 @@ pub(crate) use context::Outlet;
 pub use extract::{FromMessage, Json, State};
 pub use failure::{Classify, Failure, FailureKind};
 pub use message::Message;
-pub(crate) use message::Origin;
+pub(crate) use message::{Clock, Origin};
 
 use std::marker::PhantomData;
 

@@ -1,9 +1,21 @@
 //! Middleware wraps a handler. Add it with [`WorkerBuilder::layer`](crate::WorkerBuilder::layer);
 //! the first one added is the outermost.
+//!
+//! The kit has a [`Timeout`], a [`RateLimit`] and a [`CircuitBreaker`]. Write your own with
+//! [`from_fn`], or as a [`Layer`].
 
+mod breaker;
 mod control;
+mod function;
+mod rate_limit;
+mod timeout;
 
-pub use self::control::Control;
+pub use self::breaker::{CircuitBreaker, Guarded};
+pub use self::control::{Control, Pause};
+pub(crate) use self::control::{Deferred, Rule};
+pub use self::function::{FromFn, Next, from_fn};
+pub use self::rate_limit::{RateLimit, RateLimited};
+pub use self::timeout::Timeout;
 pub use crate::handler::Endpoint;
 use crate::{Error, Failure, Message};
 

@@ -20,7 +20,7 @@ use super::{Layout, Shared, WorkQueue, Worker};
 use crate::broker::Core;
 use crate::error::require_positive;
 use crate::handler::{Endpoint, Origin, Outlet};
-use crate::middleware::{Control, Layer};
+use crate::middleware::{Control, Layer, Rule};
 use crate::{BatchItem, Error, Failure, FailureKind, FromMessage, Handler, Topology, secs};
 
 const DEFAULT_CONCURRENCY: u16 = 50;
@@ -55,7 +55,7 @@ pub(super) struct Settings {
     pub(super) prefetch: u16,
     pub(super) timeout: Duration,
     pub(super) max_parked_bytes: usize,
-    pub(super) classify: Box<dyn Fn(&Failure) -> FailureKind + Send + Sync>,
+    pub(super) classify: Rule,
     pub(super) order: Order,
     pub(super) declares: bool,
 }
@@ -72,7 +72,7 @@ impl WorkerBuilder {
             prefetch: 0,
             timeout: secs(300),
             max_parked_bytes: 64 << 20,
-            classify: Box::new(Failure::kind),
+            classify: Arc::new(Failure::kind),
             order: Order::Any,
             declares: true,
         };
@@ -120,7 +120,7 @@ impl<S, L> WorkerBuilder<S, L> {
         mut self,
         rule: impl Fn(&Failure) -> FailureKind + Send + Sync + 'static,
     ) -> Self {
-        self.plan.settings.classify = Box::new(rule);
+        self.plan.settings.classify = Arc::new(rule);
         self
     }
 
@@ -182,9 +182,9 @@ impl<S, L> WorkerBuilder<S, L> {
         H: Handler<Arguments, S>,
         L: Layer<Endpoint<H, Arguments, S>>,
     {
-        let control = Control::new(&self.plan.queue.0.name);
+        let control = self.plan.control();
         let service = self.layers.wrap(Endpoint::new(handler, self.state), &control)?;
-        self.plan.start(OneByOne(service), DEFAULT_CONCURRENCY, 1).await
+        self.plan.start(OneByOne(service), control, DEFAULT_CONCURRENCY, 1).await
     }
 }
 
@@ -217,18 +217,25 @@ impl<S: Clone + Send + 'static> WorkerBuilder<S> {
     {
         require_positive("batch size", max)?;
         let runner = InBatches { handler, state: self.state, max: max.into(), item: PhantomData };
-        self.plan.start(runner, DEFAULT_BATCH_CONCURRENCY, max).await
+        let control = self.plan.control();
+        self.plan.start(runner, control, DEFAULT_BATCH_CONCURRENCY, max).await
     }
 }
 
 impl Plan {
+    fn control(&self) -> Control {
+        let (rule, reporter) = (self.settings.classify.clone(), self.core.reporter.clone());
+        Control::for_worker(&self.queue.0.name, rule, Some(reporter))
+    }
+
     async fn start(
         self,
         runner: impl Runner,
+        control: Control,
         default_concurrency: u16,
         batch: u16,
     ) -> Result<Worker, Error> {
-        let (worker, concurrency) = self.build(default_concurrency, batch)?;
+        let (worker, concurrency) = self.build(control, default_concurrency, batch)?;
         let (shared, core) = (&worker.0, &worker.0.core);
         let subscription = core
             .consuming
@@ -252,7 +259,12 @@ impl Plan {
         Ok(worker)
     }
 
-    fn build(self, default_concurrency: u16, batch: u16) -> Result<(Worker, usize), Error> {
+    fn build(
+        self,
+        control: Control,
+        default_concurrency: u16,
+        batch: u16,
+    ) -> Result<(Worker, usize), Error> {
         let Self { core, queue, ladder, topology, concurrency, prefetch, mut settings } = self;
         let concurrency = match (settings.order, concurrency) {
             (Order::Any, chosen) => chosen.unwrap_or(default_concurrency),
@@ -274,7 +286,7 @@ impl Plan {
                 Topology::new()
             },
             queue_name: layout.queue().to_owned().into(),
-            origin: Arc::new(Origin { layout, outlet: Outlet::new(core.clone()) }),
+            origin: Arc::new(Origin { layout, outlet: Outlet::new(core.clone()), control }),
             core,
             settings,
             pool: Pool::new(concurrency.into()),

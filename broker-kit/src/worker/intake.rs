@@ -120,6 +120,7 @@ impl Intake {
             () = self.stay_subscribed() => {}
         }
         worker.consuming.store(false, Ordering::Relaxed);
+        worker.control().begin_stop();
         let deadlines = stop.borrow().unwrap_or_else(|| Deadlines::within(Duration::ZERO));
         let report = self.drain(deadlines, slots).await;
         worker.core.remove_worker(&Worker(worker.clone()));
@@ -162,6 +163,8 @@ impl Intake {
 
     async fn consume(&mut self) -> Result<std::convert::Infallible, AmqpError> {
         let mut parked = self.worker.copier.parked();
+        let (control, can_pause) = (self.worker.control().clone(), !self.worker.pauses_in_place());
+        let mut paused = Box::pin(control.paused());
         loop {
             let is_parking = parked.borrow_and_update().messages > 0;
             if is_parking || self.worker.stalled.load(Ordering::Relaxed) {
@@ -170,6 +173,12 @@ impl Intake {
             let subscription = self.subscription.as_mut().ok_or(AmqpError::Closed)?;
             let first = tokio::select! {
                 biased;
+                () = &mut paused, if can_pause => {
+                    self.worker.sit_out_pause(&mut subscription.consumer).await?;
+                    self.resubscribe(Width::Full).await?;
+                    paused.set(control.paused());
+                    continue;
+                }
                 next = subscription.consumer.recv() => next.unwrap_or(Err(AmqpError::Closed))?,
                 _ = parked.changed(), if !is_parking => continue,
                 () = async { sleep(PARKING_CHECK).await }, if is_parking => continue,
@@ -330,6 +339,7 @@ impl Intake {
         }
         let _ = timeout_at(deadlines.work, async {
             worker.pool.drained().await;
+            worker.control().run_last_tasks().await;
             worker.copier.drained().await;
         })
         .await;
@@ -359,7 +369,7 @@ impl Intake {
 impl Shared {
     /// `None` for a malformed pack, which goes whole to the DLQ.
     #[inline]
-    fn open_delivery(self: &Arc<Self>, delivery: Delivery) -> Option<Work> {
+    pub(super) fn open_delivery(self: &Arc<Self>, delivery: Delivery) -> Option<Work> {
         let redelivered = delivery.redelivered();
         let (message, acker) = delivery.into_parts();
         if !Unpacker::is_pack(&message) {
@@ -378,7 +388,7 @@ impl Shared {
     }
 
     /// Puts a pack's items back into the queue one by one, so that a poisonous one stands alone.
-    fn split(self: &Arc<Self>, mut pack: Pack) {
+    pub(super) fn split(self: &Arc<Self>, mut pack: Pack) {
         while let Some(job) = pack.next_job() {
             self.copy(job.message, job.ticket, Step::Return, None);
         }

@@ -13,6 +13,7 @@ mod copier;
 mod history;
 mod intake;
 mod layout;
+mod pause;
 mod pool;
 mod queue;
 mod runner;
@@ -36,6 +37,7 @@ use self::pool::Pool;
 pub use self::queue::WorkQueue;
 use crate::broker::{Core, Deadlines};
 use crate::handler::Origin;
+use crate::middleware::Control;
 use crate::{Problem, ShutdownReport, Topology, lock};
 
 /// A running worker. It goes on until it is [stopped](Self::stop) or its broker shuts down,
@@ -87,9 +89,15 @@ impl Worker {
             handled: handled.load(Ordering::Relaxed),
             retried: retried.load(Ordering::Relaxed),
             dead_lettered: dead_lettered.load(Ordering::Relaxed),
+            duplicates: self.0.control().duplicates(),
             running: load.running,
             parked: self.0.copier.waiting(),
         }
+    }
+
+    /// Whether middleware, such as an open circuit breaker, has it take nothing but probes.
+    pub fn is_paused(&self) -> bool {
+        self.0.control().probe_interval().is_some()
     }
 
     pub(crate) async fn stop_by(&self, deadlines: Deadlines) -> ShutdownReport {
@@ -120,6 +128,10 @@ impl Worker {
 }
 
 impl Shared {
+    fn control(&self) -> &Control {
+        &self.origin.control
+    }
+
     fn needs_steady_consumer(&self) -> bool {
         self.origin.layout.work_queue().needs_steady_consumer()
     }
@@ -148,6 +160,8 @@ pub struct WorkerStats {
     pub retried: u64,
     /// Messages put into the dead-letter queue.
     pub dead_lettered: u64,
+    /// Of the handled messages, those that were skipped as duplicates.
+    pub duplicates: u64,
     /// Handlers running now.
     pub running: usize,
     /// Failed messages that are held until the broker takes their copies.

@@ -43,7 +43,7 @@ impl<S: Service> Runner for OneByOne<S> {
                     service.run(input.clone()).await?;
                     input.confirm_publishes().await
                 };
-                let Err(failure) = slot.guard(handling).await else {
+                let Err(failure) = slot.guard(handling, Some(input)).await else {
                     break slot.succeed(ticket);
                 };
                 let failure = slot.classify(failure);
@@ -118,7 +118,7 @@ where
                 .collect();
             if items.is_empty() { Ok(()) } else { handler(items).await }
         };
-        let shared = slot.guard(handling).await.err().map(|failure| slot.classify(failure));
+        let shared = slot.guard(handling, None).await.err().map(|failure| slot.classify(failure));
 
         // One bad message must not take its neighbours to the DLQ, so each half is tried alone.
         let is_splittable = batch.len() > 1 && matches!(shared, Some((FailureKind::Permanent, _)));

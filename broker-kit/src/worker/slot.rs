@@ -86,11 +86,13 @@ impl Slot {
         (Message::new(message, redelivered, 0, self.worker.origin.clone()), ticket)
     }
 
-    /// Runs a handler to its result, its panic or its time-out.
+    /// Runs a handler to its result, its panic or its time-out, which middleware can put off
+    /// through `message`.
     #[inline]
     pub(super) async fn guard<T>(
         &mut self,
         handling: impl Future<Output = Result<T, Failure>>,
+        message: Option<&Message>,
     ) -> Result<T, Failure> {
         let mut handling = pin!(handling);
         poll_fn(|cx| {
@@ -99,7 +101,7 @@ impl Slot {
                 if self.started.elapsed() < HEAVY { Weight::Light } else { Weight::Heavy }
             });
             match polled {
-                Ok(Poll::Pending) => self.poll_timeout(cx).map(Err),
+                Ok(Poll::Pending) => self.poll_timeout(message, cx).map(Err),
                 Ok(ready) => ready,
                 Err(panic) => Poll::Ready(Err(Failure::panicked(&*panic))),
             }
@@ -145,6 +147,9 @@ impl Slot {
         (kind, failure): (FailureKind, Failure),
     ) -> Option<InPlace> {
         let worker = &self.worker;
+        if worker.excuses(kind, &failure) {
+            return self.put_off(message, ticket, &failure);
+        }
         let (scope, layout) = (&message.0, &worker.origin.layout);
         let tries = scope.tries_in_place + 1;
         let earlier = History::of(&scope.raw, layout).failures + scope.tries_in_place;
@@ -173,6 +178,18 @@ impl Slot {
         }
     }
 
+    /// Like [`pass_on`](Self::pass_on), for a failure that is not held against the message.
+    fn put_off(&self, message: &Message, ticket: Ticket, failure: &Failure) -> Option<InPlace> {
+        let (queue, id) = (message.queue(), message.id());
+        tracing::debug!(queue, ?id, error = ?failure.to_string(), "putting a message off");
+        if self.worker.pauses_in_place() {
+            let delay = self.worker.control().probe_interval().unwrap_or_default();
+            return Some(InPlace { delay, message: message.next_try(0), ticket });
+        }
+        self.worker.copy(message.0.raw.clone(), ticket, Step::Return, None);
+        None
+    }
+
     /// Waits out the longest of the delays, and gives back the messages that are still ours.
     ///
     /// If the worker stops meanwhile, the slot keeps them and does no more. The channel's close
@@ -191,12 +208,16 @@ impl Slot {
         live.map(|retry| (retry.message, retry.ticket)).collect()
     }
 
-    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
+    fn poll_timeout(&mut self, message: Option<&Message>, cx: &mut Context<'_>) -> Poll<Failure> {
         let timeout = self.worker.settings.timeout;
-        let deadline = after(self.started, timeout);
+        let mut deadline = after(self.started, timeout);
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         // Outside the budget, which a handler that never stops working would otherwise use up.
         while pin!(coop::unconstrained(timer.as_mut())).poll(cx).is_ready() {
+            if let Some(start) = message.and_then(Message::clock_start) {
+                (self.started, deadline) = (start, after(start, timeout));
+                self.worker.pool.restart_clock(self.index, Some(start));
+            }
             if timer.deadline() >= deadline {
                 return Poll::Ready(Failure::transient(format!(
                     "the handler timed out after {timeout:?}"
