@@ -36,6 +36,9 @@ pub enum Error {
     /// Signals cannot be listened for.
     #[error("cannot listen for signals: {0}")]
     Signal(Arc<std::io::Error>),
+    /// A thread cannot be started.
+    #[error("cannot start a thread: {0}")]
+    Thread(Arc<std::io::Error>),
     /// The broker handle is shutting down, or has.
     #[error("the broker handle is shut down")]
     ShutDown,
@@ -53,7 +56,9 @@ impl Error {
         let cause = match self {
             Self::Amqp(cause) | Self::Declare { cause, .. } => cause,
             Self::Credentials(_) => return false,
-            Self::Setting { .. } | Self::Signal(_) | Self::ShutDown => return true,
+            Self::Setting { .. } | Self::Signal(_) | Self::Thread(_) | Self::ShutDown => {
+                return true;
+            }
         };
         match cause {
             Amqp::ChannelClosed(reason) | Amqp::ConnectionClosed(reason) => match reason.code {

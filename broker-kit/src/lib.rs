@@ -34,6 +34,8 @@
 #![warn(missing_docs)]
 
 mod backoff;
+#[cfg(feature = "blocking")]
+pub mod blocking;
 mod broker;
 mod error;
 mod handler;
@@ -44,13 +46,19 @@ pub mod middleware;
 mod pack;
 mod publisher;
 mod rate;
+pub mod rpc;
+pub mod stream;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod threads;
 mod topology;
 mod worker;
 
 pub use amqp_engine as engine;
 pub use amqp_engine::{
-    Array, Binding, Bytes, ConnectOptions, Credentials, Exchange, ExchangeKind, Heartbeat,
-    Properties, PublishError, PublishStats, Queue, Refusal, ShortStr, Table, Tls, Value,
+    Array, Binding, Bytes, ConnectOptions, Credentials, Exchange, ExchangeKind, HeaderMatch,
+    Heartbeat, Overflow, Properties, PublishError, PublishStats, Queue, Refusal, ShortStr, Table,
+    Tls, Value,
 };
 
 pub use broker::{Broker, BrokerBuilder, Event, Events, Health, Problem, ShutdownReport};

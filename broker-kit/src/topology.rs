@@ -47,6 +47,19 @@ impl Topology {
         self
     }
 
+    /// Adds both exchanges, and routes what matches `key` from `source` on to `destination`.
+    #[must_use]
+    pub fn forward(self, source: Exchange, key: impl Into<String>, destination: Exchange) -> Self {
+        let binding = Binding::exchange(&source.name, &destination.name, key);
+        self.exchange(source).exchange(destination).binding(binding)
+    }
+
+    /// Adds a queue's binding, with its `source`.
+    pub(crate) fn bound(self, source: Exchange, binding: Binding) -> Self {
+        // The default exchange routes to every queue already, and takes no bindings.
+        if source.name.is_empty() { self } else { self.exchange(source).binding(binding) }
+    }
+
     /// Adds all of `other`.
     #[must_use]
     pub fn and(mut self, other: Self) -> Self {

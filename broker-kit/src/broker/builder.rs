@@ -98,8 +98,8 @@ impl BrokerBuilder {
     }
 
     /// Connects, as [`Broker::connect`] does.
-    pub async fn connect(self) -> Result<Broker, Error> {
-        let mut nodes = self.nodes.into_iter().collect::<Result<Vec<_>, _>>()?;
+    pub async fn connect(mut self) -> Result<Broker, Error> {
+        let mut nodes = self.nodes.drain(..).collect::<Result<Vec<_>, _>>()?;
         let first = nodes.first().ok_or_else(|| Error::setting("uri", "no node was given"))?;
         let timeout = self.connect_timeout.unwrap_or(first.connect_timeout);
         require_positive("connect_timeout", timeout)?;
@@ -109,6 +109,21 @@ impl BrokerBuilder {
             node.name = self.name.clone().or(node.name.take());
         }
 
+        let core = self.into_core(nodes, timeout);
+        core.consuming.connect().await?;
+        Ok(Broker(Arc::new(core)))
+    }
+
+    /// A broker whose links never open, and whose publishes go to `recorder`.
+    #[cfg(feature = "testing")]
+    pub(crate) fn offline(self, recorder: Arc<crate::testing::Recorder>) -> Broker {
+        let mut core = self.into_core(Vec::new(), secs(1));
+        core.recorder = Some(recorder);
+        [&*core.consuming, &core.publishing, &core.retrying].into_iter().for_each(Link::abandon);
+        Broker(Arc::new(core))
+    }
+
+    fn into_core(self, nodes: Vec<ConnectOptions>, timeout: Duration) -> Core {
         let dialer = Arc::new(Dialer {
             nodes,
             provider: self.provider,
@@ -117,7 +132,7 @@ impl BrokerBuilder {
         });
         let reporter = Reporter::new();
         let link = |role| Link::new(role, dialer.clone(), reporter.clone());
-        let core = Core {
+        Core {
             consuming: Arc::new(link(Role::Consume)),
             publishing: link(Role::Publish),
             retrying: link(Role::Retry),
@@ -126,9 +141,9 @@ impl BrokerBuilder {
             members: Default::default(),
             phase: watch::Sender::new(Phase::Running),
             pulse: Pulse::start(self.liveness_timeout),
-        };
-        core.consuming.connect().await?;
-        Ok(Broker(Arc::new(core)))
+            #[cfg(feature = "testing")]
+            recorder: None,
+        }
     }
 }
 

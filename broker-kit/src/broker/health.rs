@@ -21,9 +21,11 @@ impl Broker {
         if core.pulse.is_stuck() {
             problems.push(Problem::RuntimeStuck);
         }
-        for worker in &lock(&core.members).workers {
+        let members = lock(&core.members);
+        for worker in &members.workers {
             worker.problems(core.pulse.timeout, &mut problems);
         }
+        problems.extend(members.readers.iter().filter_map(|reader| reader.upgrade()?.problem()));
         Health { problems }
     }
 }
@@ -65,7 +67,7 @@ pub enum Problem {
     Blocked(Role),
     /// Shutdown has begun.
     Draining,
-    /// The worker on this queue has no consumer.
+    /// The worker or stream reader on this queue has no consumer.
     ConsumerMissing(String),
     /// See [`Event::WorkerStalled`](crate::Event::WorkerStalled).
     WorkerStalled(String),

@@ -24,6 +24,7 @@ pub use self::shutdown::ShutdownReport;
 use crate::backoff::Backoff;
 use crate::link::Link;
 use crate::publisher::Outflow;
+use crate::stream::Presence;
 use crate::{Error, PublisherBuilder, Topology, WorkQueue, Worker, WorkerBuilder, lock};
 
 /// A connection to RabbitMQ that outlives any failure of it. Clones share it.
@@ -45,11 +46,15 @@ pub(crate) struct Core {
     members: Mutex<Members>,
     phase: watch::Sender<Phase>,
     pulse: Pulse,
+    /// Takes the publishes of a broker that connects to nothing.
+    #[cfg(feature = "testing")]
+    pub(crate) recorder: Option<Arc<crate::testing::Recorder>>,
 }
 
 #[derive(Default)]
 struct Members {
     workers: Vec<Worker>,
+    readers: Vec<Weak<Presence>>,
     outflows: Vec<Weak<Outflow>>,
     /// Topologies that are declared again after each reconnect.
     declared: Vec<Topology>,
@@ -80,6 +85,15 @@ impl Broker {
     /// A worker on `queue`, which is declared with its retry ladder and dead-letter queue.
     pub fn worker(&self, queue: impl Into<WorkQueue>) -> WorkerBuilder {
         WorkerBuilder::new(self.0.clone(), queue.into())
+    }
+
+    /// A worker that gets its own copy of what matches `key` on `exchange`, for broadcasts that
+    /// every replica should see.
+    ///
+    /// Its queue is [temporary](WorkQueue::temporary), so it misses what is published while it is
+    /// stopped or disconnected. Failures are retried in place, and then logged and dropped.
+    pub fn subscribe(&self, exchange: Exchange, key: impl Into<String>) -> WorkerBuilder {
+        self.worker(WorkQueue::temporary()).bind(exchange, key)
     }
 
     /// Declares `topology` now and again after every reconnect, and gives its queues in order.
@@ -120,6 +134,24 @@ impl Core {
 
     pub(crate) fn remove_worker(&self, worker: &Worker) {
         lock(&self.members).workers.retain(|other| !other.is(worker));
+    }
+
+    pub(crate) fn add_reader(&self, reader: &Arc<Presence>) -> Result<(), Error> {
+        let mut members = lock(&self.members);
+        if members.workers_sealed {
+            return Err(Error::ShutDown);
+        }
+        members.readers.retain(|other| other.strong_count() > 0);
+        members.readers.push(Arc::downgrade(reader));
+        Ok(())
+    }
+
+    /// Whether it is a test broker, which has nothing to declare anything on.
+    pub(crate) fn is_offline(&self) -> bool {
+        #[cfg(feature = "testing")]
+        return self.recorder.is_some();
+        #[cfg(not(feature = "testing"))]
+        false
     }
 
     pub(crate) fn add_outflow(&self, outflow: &Arc<Outflow>) -> Result<(), Error> {

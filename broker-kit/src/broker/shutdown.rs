@@ -14,10 +14,9 @@ impl Broker {
     /// Waits for SIGTERM or SIGINT, or for a [`shutdown`](Self::shutdown) from elsewhere, and
     /// shuts down.
     pub async fn run_until_signal(&self) -> Result<ShutdownReport, Error> {
-        let mut phase = self.0.phase.subscribe();
         tokio::select! {
             signalled = signal() => signalled.map_err(|cause| Error::Signal(Arc::new(cause)))?,
-            _ = phase.wait_for(|phase| !matches!(phase, Phase::Running)) => {}
+            () = self.0.shutdown_begun() => {}
         }
         Ok(self.shutdown().await)
     }
@@ -112,6 +111,10 @@ impl Deadlines {
 }
 
 impl Core {
+    pub(crate) async fn shutdown_begun(&self) {
+        let _ = self.phase.subscribe().wait_for(|phase| !matches!(phase, Phase::Running)).await;
+    }
+
     async fn shut_down(self: Arc<Self>) {
         let (began, deadlines) = (Instant::now(), Deadlines::within(self.shutdown_timeout));
         self.reporter.emit(Event::ShuttingDown);

@@ -67,7 +67,7 @@ impl Outlet {
         Self { core, outflow: OnceLock::new() }
     }
 
-    fn outflow(&self) -> Result<&Outflow, PublishError> {
+    pub(crate) fn outflow(&self) -> Result<&Outflow, PublishError> {
         let start = || Outflow::start(&self.core, Settings::default(), Topology::new()).ok();
         self.outflow
             .get_or_init(start)

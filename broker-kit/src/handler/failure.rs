@@ -5,6 +5,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use crate::rpc::CallError;
 use crate::{BoxError, PublishError};
 
 /// Why a handler did not handle its message. `?` makes one from any error.
@@ -161,6 +162,7 @@ fn is_io_or_timeout(error: &(dyn Error + 'static)) -> bool {
         _ => error.downcast_ref(),
     };
     matches!(amqp, Some(Io(_) | Unreachable { .. } | HeartbeatTimeout | Timeout(_)))
+        || matches!(error.downcast_ref(), Some(CallError::TimedOut(_) | CallError::Interrupted(_)))
         || error.is::<Arc<io::Error>>()
         || error.is::<Box<io::Error>>()
         || error.is::<io::Error>()

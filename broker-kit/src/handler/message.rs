@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use tokio::time::Instant;
 
 use super::Outlet;
+use crate::broker::Core;
 use crate::middleware::Control;
 use crate::worker::{History, Layout};
 use crate::{Bytes, Failure, Properties, Receipt, ShortStr, Value, lock};
@@ -48,6 +49,14 @@ pub(crate) struct Origin {
     pub(crate) layout: Layout,
     pub(crate) outlet: Outlet,
     pub(crate) control: Control,
+}
+
+impl Origin {
+    /// For messages that no worker handles: replies, and the records of a stream.
+    pub(crate) fn without_worker(core: Arc<Core>, queue: &str) -> Arc<Self> {
+        let (layout, control) = (Layout::bare(queue), Control::new(queue));
+        Arc::new(Self { layout, outlet: Outlet::new(core), control })
+    }
 }
 
 impl Message {

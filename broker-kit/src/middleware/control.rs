@@ -33,7 +33,6 @@ struct Shared {
 
 impl Control {
     /// A handle that no worker listens to.
-    #[allow(dead_code, reason = "only tests run middleware without a worker")]
     pub(crate) fn new(queue: &str) -> Self {
         Self::for_worker(queue, Arc::new(Failure::kind), None)
     }

@@ -10,6 +10,7 @@ use futures_util::future::BoxFuture;
 use super::{Outflow, Publisher, Shared};
 use crate::broker::Core;
 use crate::error::require_positive;
+use crate::rpc::Switchboard;
 use crate::{Error, Topology, secs};
 
 /// The settings of a [`Publisher`]. Await it to get one.
@@ -28,6 +29,8 @@ pub(crate) struct Settings {
     pub(super) when_full: WhenFull,
     pub(super) rate: Option<u32>,
     pub(super) packing: Option<Packing>,
+    /// Who takes the replies, if the messages are requests.
+    pub(super) replies: Option<Arc<Switchboard>>,
 }
 
 impl Default for Settings {
@@ -38,6 +41,7 @@ impl Default for Settings {
             when_full: WhenFull::Wait,
             rate: None,
             packing: None,
+            replies: None,
         }
     }
 }
@@ -96,6 +100,11 @@ impl PublisherBuilder {
         self
     }
 
+    pub(crate) fn replies_to(mut self, switchboard: Arc<Switchboard>) -> Self {
+        self.settings.replies = Some(switchboard);
+        self
+    }
+
     async fn start(self) -> Result<Publisher, Error> {
         let Self { core, exchange, declares, mut settings } = self;
         require_positive("timeout", settings.timeout)?;
@@ -109,12 +118,11 @@ impl PublisherBuilder {
         let name = exchange.name.clone();
         let topology = if declares { Topology::new().exchange(exchange) } else { Topology::new() };
         // On the connection that an alarm cannot block, so that a conflict shows at once.
-        core.consuming
-            .establish(|connection| {
-                let topology = &topology;
-                async move { topology.apply(&connection).await }
-            })
-            .await?;
+        if !core.is_offline() {
+            let topology = &topology;
+            let declare = |connection| async move { topology.apply(&connection).await };
+            core.consuming.establish(declare).await?;
+        }
 
         let outflow = Outflow::start(&core, settings, topology)?;
         outflow.ready(&core).await;

@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::link::Link;
+use crate::rpc::{Line, Switchboard};
 use crate::{Error, Topology};
 
 /// Declares `topology` and attaches `log` to a new channel whenever the last one ends, which
@@ -14,13 +15,17 @@ pub(crate) async fn keep_attached(
     link: &Link,
     log: &PublishLog,
     topology: &Topology,
+    replies: Option<&Switchboard>,
     attached: impl Fn(),
 ) {
     let mut backoff = Backoff::default();
-    let attach = |connection| attach(connection, log, topology);
-    while let Ok(channel) = link.recover("a publisher", &mut backoff, attach).await {
+    let attach = |connection| attach(connection, log, topology, replies);
+    while let Ok((channel, line)) = link.recover("a publisher", &mut backoff, attach).await {
         attached();
         let since = Instant::now();
+        if let Some(line) = line {
+            line.run().await;
+        }
         let cause = channel.closed().await;
         backoff.held_for(since.elapsed());
         if let amqp_engine::Error::ChannelClosed(reason) = &cause {
@@ -33,13 +38,18 @@ pub(crate) async fn keep_attached(
     }
 }
 
-async fn attach(
+async fn attach<'a>(
     connection: Connection,
     log: &PublishLog,
     topology: &Topology,
-) -> Result<Channel, Error> {
+    replies: Option<&'a Switchboard>,
+) -> Result<(Channel, Option<Line<'a>>), Error> {
     topology.apply(&connection).await?;
     let channel = connection.open_channel().await?;
+    let line = match replies {
+        Some(switchboard) => Some(switchboard.listen(&channel).await?),
+        None => None,
+    };
     channel.attach(log)?;
-    Ok(channel)
+    Ok((channel, line))
 }

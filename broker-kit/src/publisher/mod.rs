@@ -16,6 +16,7 @@ pub use self::builder::{Packing, PublisherBuilder, WhenFull};
 pub(crate) use self::keeper::keep_attached;
 pub(crate) use self::outflow::{Lease, Outflow};
 pub use self::outgoing::Outgoing;
+pub(crate) use self::outgoing::expiration;
 pub use self::receipt::Receipt;
 use crate::{PublishError, PublishStats};
 

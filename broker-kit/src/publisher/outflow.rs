@@ -23,6 +23,8 @@ pub(crate) struct Outflow {
     settings: Settings,
     attached: Notify,
     released: Notify,
+    #[cfg(feature = "testing")]
+    recorder: Option<Arc<crate::testing::Recorder>>,
 }
 
 /// The users' hold on an [`Outflow`]. Without it, what is in flight finishes and the channel closes.
@@ -45,6 +47,8 @@ impl Outflow {
             settings,
             attached: Notify::new(),
             released: Notify::new(),
+            #[cfg(feature = "testing")]
+            recorder: core.recorder.clone(),
         });
         core.add_outflow(&outflow)?;
         tokio::spawn(outflow.clone().run(core.clone(), topology));
@@ -83,6 +87,10 @@ impl Outflow {
         publish.properties.timestamp.get_or_insert_with(unix_time);
         publish.deadline = Some(deadline.into_std());
 
+        #[cfg(feature = "testing")]
+        if let Some(recorder) = &self.recorder {
+            return recorder.record(&publish);
+        }
         match (&self.packer, when_full) {
             (Some(packer), _) => packer.add(&publish, deadline, when_full).await,
             (None, WhenFull::Wait) => self.log.append(&publish).await.map(Receipt::whole),
@@ -125,12 +133,13 @@ impl Outflow {
                 None => std::future::pending().await,
             }
         };
+        let replies = self.settings.replies.as_deref();
         let outlive_users = async {
             self.released.notified().await;
             self.flush().await;
         };
         tokio::select! {
-            () = keep_attached(&core.publishing, &self.log, &topology, || self.attached.notify_one()) => {}
+            () = keep_attached(&core.publishing, &self.log, &topology, replies, || self.attached.notify_one()) => {}
             () = outlive_users => {}
             never = self.log.keep_deadlines() => match never {},
             never = pack => match never {},

@@ -27,7 +27,7 @@ use crate::Json;
 pub struct Outgoing<'a> {
     pub(crate) body: Body<'a>,
     pub(crate) properties: Properties<'a>,
-    pub(super) timeout: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
     mandatory: bool,
     /// What is rare and not borrowed. Messages without it stay small and allocate nothing.
     owned: Option<Box<Owned>>,
@@ -79,8 +79,7 @@ impl<'a> Outgoing<'a> {
 
     /// Has the broker dead-letter or drop the message if it waits in a queue for this long.
     pub fn expires_in(mut self, lifetime: Duration) -> Self {
-        self.owned().expiration =
-            Some(lifetime.min(crate::worker::MAX_DELAY).as_millis().to_string());
+        self.owned().expiration = Some(expiration(lifetime));
         self
     }
 
@@ -144,6 +143,11 @@ impl<'a> Outgoing<'a> {
             owned.headers = None;
         }
     }
+}
+
+/// A lifetime as the `expiration` property states it.
+pub(crate) fn expiration(lifetime: Duration) -> String {
+    lifetime.min(crate::worker::MAX_DELAY).as_millis().to_string()
 }
 
 macro_rules! text_properties {

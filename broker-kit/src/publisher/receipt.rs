@@ -38,6 +38,14 @@ impl Receipt {
         Self(Kind::Item(ItemReceipt { pack, waker_index: None, seen: false }))
     }
 
+    /// One that has its outcome already.
+    #[cfg(feature = "testing")]
+    pub(crate) fn settled(outcome: Result<(), PublishError>) -> Self {
+        let pack = PackOutcome::new(Arc::default());
+        pack.resolve(outcome);
+        Self::item(pack)
+    }
+
     /// Two receipts with this one's outcome.
     pub(crate) fn split(self) -> (Self, Self) {
         let shared = Box::new(self).shared();

@@ -21,7 +21,15 @@ use crate::broker::Core;
 use crate::error::require_positive;
 use crate::handler::{Endpoint, Origin, Outlet};
 use crate::middleware::{Control, Layer, Rule};
-use crate::{BatchItem, Error, Failure, FailureKind, FromMessage, Handler, Topology, secs};
+use crate::rpc::Replying;
+#[cfg(feature = "testing")]
+use crate::testing::TestWorker;
+use crate::{
+    BatchItem, Error, Failure, FailureKind, FromMessage, Handler, HeaderMatch, Outgoing, Topology,
+    secs, threads,
+};
+
+const DEFAULT_LADDER: [Duration; 4] = [secs(5), secs(30), secs(120), secs(600)];
 
 const DEFAULT_CONCURRENCY: u16 = 50;
 
@@ -43,11 +51,12 @@ pub struct WorkerBuilder<S = (), L = ()> {
 struct Plan {
     core: Arc<Core>,
     queue: WorkQueue,
-    ladder: Vec<Duration>,
+    ladder: Option<Vec<Duration>>,
     /// What to declare besides the queue's own layout.
     topology: Topology,
     concurrency: Option<u16>,
     prefetch: Option<u16>,
+    own_threads: bool,
     settings: Settings,
 }
 
@@ -58,6 +67,8 @@ pub(super) struct Settings {
     pub(super) classify: Rule,
     pub(super) order: Order,
     pub(super) declares: bool,
+    /// Whether callers wait to hear of a failure.
+    pub(super) replies: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,15 +86,16 @@ impl WorkerBuilder {
             classify: Arc::new(Failure::kind),
             order: Order::Any,
             declares: true,
+            replies: false,
         };
-        let ladder = vec![secs(5), secs(30), secs(120), secs(600)];
         let plan = Plan {
             core,
             queue,
-            ladder,
+            ladder: None,
             topology: Topology::new(),
             concurrency: None,
             prefetch: None,
+            own_threads: false,
             settings,
         };
         Self { plan, state: (), layers: () }
@@ -93,12 +105,14 @@ impl WorkerBuilder {
 impl<S, L> WorkerBuilder<S, L> {
     /// Declares `exchange`, and routes what matches `key` from it to the queue.
     pub fn bind(self, exchange: Exchange, key: impl Into<String>) -> Self {
-        // The default exchange routes to every queue already, and takes no bindings.
-        if exchange.name.is_empty() {
-            return self;
-        }
         let binding = Binding::queue(&exchange.name, &self.plan.queue.0.name, key);
-        self.declare(Topology::new().exchange(exchange).binding(binding))
+        self.declare(Topology::new().bound(exchange, binding))
+    }
+
+    /// Declares a [headers exchange](Exchange::headers), and routes what matches from it to the queue.
+    pub fn bind_headers(self, exchange: Exchange, headers: HeaderMatch) -> Self {
+        let binding = Binding::queue(&exchange.name, &self.plan.queue.0.name, "");
+        self.declare(Topology::new().bound(exchange, binding.matching(headers)))
     }
 
     /// Declares more with the worker, now and after every recovery: for instance an exchange
@@ -111,7 +125,7 @@ impl<S, L> WorkerBuilder<S, L> {
     /// The delays before each retry of a transient failure; after the last comes the DLQ.
     /// Default: 5 s, 30 s, 2 min, 10 min. With none, every failure goes to the DLQ.
     pub fn retry(mut self, delays: impl IntoIterator<Item = Duration>) -> Self {
-        self.plan.ladder = delays.into_iter().collect();
+        self.plan.ladder = Some(delays.into_iter().collect());
         self
     }
 
@@ -155,7 +169,15 @@ impl<S, L> WorkerBuilder<S, L> {
     /// consumer, so further replicas stand by.
     pub fn ordered(mut self) -> Self {
         self.plan.settings.order = Order::Strict;
-        self.plan.queue.0.arguments.insert("x-single-active-consumer", true);
+        self.plan.queue.0 = self.plan.queue.0.single_active_consumer();
+        self
+    }
+
+    /// Runs each of the [`concurrency`](Self::concurrency) handlers on a thread of its own, so
+    /// that they can compute or block without holding up the runtime, and with it heartbeats.
+    /// They can still await. The [time-out](Self::timeout) ends one only when it does.
+    pub fn own_threads(mut self) -> Self {
+        self.plan.own_threads = true;
         self
     }
 
@@ -185,6 +207,58 @@ impl<S, L> WorkerBuilder<S, L> {
         let control = self.plan.control();
         let service = self.layers.wrap(Endpoint::new(handler, self.state), &control)?;
         self.plan.start(OneByOne(service), control, DEFAULT_CONCURRENCY, 1).await
+    }
+
+    /// Like [`start`](Self::start), for a handler whose return value is the [reply](crate::rpc):
+    /// [`Json`](crate::Json), text, bytes or an [`Outgoing`].
+    ///
+    /// A failure is not retried unless a [ladder](Self::retry) is set, since a caller waits. When
+    /// the request goes to the DLQ, its caller is sent the error.
+    pub async fn serve<H, Arguments, T>(self, handler: H) -> Result<Worker, Error>
+    where
+        H: Handler<Arguments, S, T>,
+        S: Send,
+        T: Into<Outgoing<'static>> + 'static,
+        L: Layer<Endpoint<Replying<H, T>, Arguments, S>>,
+    {
+        self.replying().start(Replying::new(handler)).await
+    }
+
+    fn replying(mut self) -> Self {
+        self.plan.ladder.get_or_insert_default();
+        self.plan.settings.replies = true;
+        self
+    }
+}
+
+#[cfg(feature = "testing")]
+impl<S, L> WorkerBuilder<S, L> {
+    /// In place of [`start`](Self::start) on a [`TestBroker`](crate::testing::TestBroker): checks
+    /// the settings, and gives a worker to hand messages to.
+    pub fn test<H, Arguments>(self, handler: H) -> Result<TestWorker<L::Service>, Error>
+    where
+        H: Handler<Arguments, S>,
+        L: Layer<Endpoint<H, Arguments, S>>,
+    {
+        let recorder = self.plan.core.recorder.clone();
+        let recorder =
+            recorder.ok_or_else(|| Error::setting("broker", "it is not a TestBroker"))?;
+        let control = self.plan.control();
+        let service = self.layers.wrap(Endpoint::new(handler, self.state), &control)?;
+        let (worker, _) = self.plan.build(control, DEFAULT_CONCURRENCY, 1)?;
+        Ok(TestWorker { trial: super::Trial(worker), service, recorder })
+    }
+
+    /// Like [`test`](Self::test), in place of [`serve`](Self::serve). The reply to a message with
+    /// a `reply_to` is the last thing published.
+    pub fn test_serve<H, Arguments, T>(self, handler: H) -> Result<TestWorker<L::Service>, Error>
+    where
+        H: Handler<Arguments, S, T>,
+        S: Send,
+        T: Into<Outgoing<'static>> + 'static,
+        L: Layer<Endpoint<Replying<H, T>, Arguments, S>>,
+    {
+        self.replying().test(Replying::new(handler))
     }
 }
 
@@ -216,6 +290,10 @@ impl<S: Clone + Send + 'static> WorkerBuilder<S> {
         T: FromMessage<S> + Send + 'static,
     {
         require_positive("batch size", max)?;
+        if self.plan.settings.order == Order::Strict {
+            let problem = "a batch settles each message on its own, so later ones could overtake";
+            return Err(Error::setting("ordered", problem));
+        }
         let runner = InBatches { handler, state: self.state, max: max.into(), item: PhantomData };
         let control = self.plan.control();
         self.plan.start(runner, control, DEFAULT_BATCH_CONCURRENCY, max).await
@@ -235,26 +313,31 @@ impl Plan {
         default_concurrency: u16,
         batch: u16,
     ) -> Result<Worker, Error> {
+        let own_threads = self.own_threads;
         let (worker, concurrency) = self.build(control, default_concurrency, batch)?;
         let (shared, core) = (&worker.0, &worker.0.core);
         let subscription = core
             .consuming
             .establish(|connection| Subscription::open(shared, connection, None))
             .await?;
-        core.add_worker(&worker)?;
 
         let mut slots = JoinSet::new();
         for index in 0..concurrency {
             let (shared, runner) = (shared.clone(), runner.clone());
-            slots.spawn(async move {
+            let slot = async move {
                 // A handler's own panic is caught sooner. This is for the user's code around it,
                 // such as a destructor; the message is then redelivered.
                 loop {
                     let run = runner.clone().run(Slot::new(shared.clone(), index));
                     let _ = AssertUnwindSafe(run).catch_unwind().await;
                 }
-            });
+            };
+            match own_threads {
+                true => slots.spawn(threads::spawn(slot)?),
+                false => slots.spawn(slot),
+            };
         }
+        core.add_worker(&worker)?;
         tokio::spawn(Intake::new(shared.clone(), subscription).run(slots));
         Ok(worker)
     }
@@ -265,7 +348,7 @@ impl Plan {
         default_concurrency: u16,
         batch: u16,
     ) -> Result<(Worker, usize), Error> {
-        let Self { core, queue, ladder, topology, concurrency, prefetch, mut settings } = self;
+        let Self { core, queue, ladder, topology, concurrency, prefetch, mut settings, .. } = self;
         let concurrency = match (settings.order, concurrency) {
             (Order::Any, chosen) => chosen.unwrap_or(default_concurrency),
             (Order::Strict, None | Some(1)) => 1,
@@ -278,7 +361,7 @@ impl Plan {
         require_positive("prefetch", settings.prefetch)?;
         require_positive("timeout", settings.timeout)?;
 
-        let layout = Layout::new(queue, &ladder)?;
+        let layout = Layout::new(queue, ladder.as_deref().unwrap_or(&DEFAULT_LADDER))?;
         let shared = Shared {
             topology: if settings.declares {
                 layout.topology().and(topology)

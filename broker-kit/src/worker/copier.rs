@@ -98,7 +98,7 @@ impl Shared {
             tokio::spawn(async move {
                 let nothing = Topology::new();
                 tokio::select! {
-                    () = keep_attached(&worker.core.retrying, &worker.copier.log, &nothing, || ()) => {}
+                    () = keep_attached(&worker.core.retrying, &worker.copier.log, &nothing, None, || ()) => {}
                     () = worker.copier.stopped.notified() => {}
                 }
             });

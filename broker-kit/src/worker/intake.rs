@@ -25,7 +25,7 @@ use super::history::Failed;
 use super::layout::Step;
 use super::pool::{Job, Pack, Work};
 use super::ticket::{PackTicket, Ticket};
-use super::{Shared, Worker};
+use super::{Shared, Worker, without_consumer_timeout};
 use crate::backoff::Backoff;
 use crate::broker::Deadlines;
 use crate::{Error, Event, ShutdownReport, Unpacker, lock, millis, unix_time};
@@ -86,7 +86,11 @@ impl Subscription {
         let prefetch = if width == Width::Narrow { 1 } else { worker.settings.prefetch };
         let queue = lock(&worker.queue_name).clone();
         let parked_before = worker.copier.parked().borrow().messages;
-        let consumer = channel.consume(&queue, &ConsumeOptions::new().prefetch(prefetch)).await?;
+        let mut options = ConsumeOptions::new().prefetch(prefetch);
+        if worker.pauses_in_place() {
+            options = without_consumer_timeout(options);
+        }
+        let consumer = channel.consume(&queue, &options).await?;
         Ok(Self { consumer, width, fresh: true, parked_before })
     }
 }
@@ -139,6 +143,9 @@ impl Intake {
             worker.core.reporter.emit(Event::ConsumerLost { queue: queue.clone(), cause });
             backoff.held_for(since.elapsed());
 
+            if let Some(lost) = self.subscription.as_ref().filter(|_| worker.is_ordered()) {
+                let _ = worker.close_in_order(lost.consumer.channel()).await;
+            }
             // What has not begun is the broker's again. Running handlers keep their channel.
             let was_narrow = self
                 .subscription

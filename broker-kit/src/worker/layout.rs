@@ -52,6 +52,7 @@ impl Layout {
         if queue.is(QueueKind::Quorum) && queue.0.name.is_empty() {
             return Err(Error::setting("queue", "the name is empty"));
         }
+        queue.check_options()?;
         let exchange = queue.is_durable().then(|| format!("{}.dlx", queue.0.name));
         let ladder = ladder.iter().map(|delay| millis(delay.as_millis() as u64)).collect();
         let layout = Self { queue, exchange, ladder };
@@ -66,6 +67,11 @@ impl Layout {
             }
         }
         Ok(layout)
+    }
+
+    /// A queue with nothing around it.
+    pub(crate) fn bare(queue: &str) -> Self {
+        Self { queue: queue.into(), exchange: None, ladder: Vec::new() }
     }
 
     pub(crate) fn queue(&self) -> &str {

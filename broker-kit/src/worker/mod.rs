@@ -13,6 +13,7 @@ mod copier;
 mod history;
 mod intake;
 mod layout;
+mod order;
 mod pause;
 mod pool;
 mod queue;
@@ -20,6 +21,8 @@ mod runner;
 mod server_named;
 mod slot;
 mod ticket;
+#[cfg(feature = "testing")]
+mod trial;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -33,8 +36,11 @@ use self::builder::{Order, Settings};
 use self::copier::Copier;
 pub(crate) use self::history::History;
 pub(crate) use self::layout::{Layout, MAX_DELAY};
+pub(crate) use self::order::without_consumer_timeout;
 use self::pool::Pool;
 pub use self::queue::WorkQueue;
+#[cfg(feature = "testing")]
+pub(crate) use self::trial::Trial;
 use crate::broker::{Core, Deadlines};
 use crate::handler::Origin;
 use crate::middleware::Control;
@@ -102,6 +108,10 @@ impl Worker {
 
     pub(crate) async fn stop_by(&self, deadlines: Deadlines) -> ShutdownReport {
         self.0.stop.send_if_modified(|stop| stop.is_none() && stop.replace(deadlines).is_none());
+        self.stopped().await
+    }
+
+    pub(crate) async fn stopped(&self) -> ShutdownReport {
         let mut report = self.0.report.subscribe();
         let report = report.wait_for(Option::is_some).await;
         report.ok().and_then(|report| report.clone()).unwrap_or_default()
@@ -138,7 +148,7 @@ impl Shared {
 
     /// A short-lived queue has no ladder to send a failure to.
     fn retries_in_place(&self) -> bool {
-        self.settings.order == Order::Strict || self.origin.layout.exchange().is_none()
+        self.is_ordered() || self.origin.layout.exchange().is_none()
     }
 }
 

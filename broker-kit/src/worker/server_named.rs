@@ -40,7 +40,7 @@ impl Shared {
             let name = lock(&self.queue_name).clone();
             channel.delete_queue(&name, DeleteCondition::Always).await?;
         }
-        channel.close().await
+        self.close_in_order(channel).await
     }
 
     async fn surviving_queue(&self, connection: &Connection) -> Option<QueueInfo> {

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use amqp_engine::Settlement;
+use futures_util::future::join_all;
 use tokio::task::coop;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
@@ -16,7 +17,7 @@ use super::layout::Step;
 use super::pool::{Job, Weight};
 use super::ticket::Ticket;
 use super::{History, Shared, count};
-use crate::{Failure, FailureKind, Message, after, unix_time};
+use crate::{Failure, FailureKind, Message, after, rpc, unix_time};
 
 /// A handler that keeps its thread this long is worth waking another core for.
 const HEAVY: Duration = Duration::from_micros(10);
@@ -115,6 +116,11 @@ impl Slot {
         self.worker.pool.restart_clock(self.index, Some(self.started));
     }
 
+    /// Notes that the slot waits, and runs no handler.
+    pub(super) fn stop_clock(&self) {
+        self.worker.pool.restart_clock(self.index, None);
+    }
+
     #[inline]
     pub(super) fn succeed(&self, ticket: Ticket) {
         count(&self.worker.counters.handled);
@@ -128,15 +134,18 @@ impl Slot {
     }
 
     /// Sends a failed message on its way. If it is to be tried again in place, waits out the
-    /// delay and hands it back.
+    /// delay and hands it back. An ordered worker is otherwise given its next message.
     pub(super) async fn fail(
         &mut self,
         message: &Message,
         ticket: Ticket,
         failure: (FailureKind, Failure),
     ) -> Option<(Message, Ticket)> {
-        let retry = self.pass_on(message, ticket, failure)?;
-        self.wait_in_place(vec![retry]).await.pop()
+        let retry = self.pass_on(message, ticket, failure);
+        match self.wait_in_place(retry.into_iter().collect()).await.pop() {
+            None if self.worker.is_ordered() => Some(self.worker.clone().next_in_order(self).await),
+            again => again,
+        }
     }
 
     /// Sends a failed message on its way, unless it is to be tried again in place.
@@ -172,6 +181,9 @@ impl Slot {
                 Some(InPlace { delay, message: message.next_try(1), ticket })
             }
             _ => {
+                if step == Step::Dead && worker.settings.replies {
+                    tokio::spawn(rpc::report_failure(message.clone(), failed.reason.clone()));
+                }
                 worker.copy(scope.raw.clone(), ticket, step, Some(failed));
                 None
             }
@@ -196,10 +208,16 @@ impl Slot {
     /// then returns them in their order, which giving them back now would upset.
     pub(super) async fn wait_in_place(&mut self, retries: Vec<InPlace>) -> Vec<(Message, Ticket)> {
         let Some(delay) = retries.iter().map(|retry| retry.delay).max() else { return Vec::new() };
-        self.worker.pool.restart_clock(self.index, None);
+        self.stop_clock();
         let mut stop = self.worker.stop.subscribe();
         let stopped = async { stop.wait_for(Option::is_some).await.is_ok() };
-        if timeout(delay, stopped).await.is_ok() {
+        let lost = join_all(retries.iter().map(|retry| retry.ticket.lost()));
+        let is_stopped = tokio::select! {
+            biased;
+            stopped = timeout(delay, stopped) => stopped.is_ok(),
+            _ = lost => false,
+        };
+        if is_stopped {
             self.worker.pool.retire();
             return std::future::pending().await;
         }

@@ -36,6 +36,17 @@ impl Ticket {
         }
     }
 
+    /// Waits until the delivery is no longer ours.
+    pub(super) async fn lost(&self) {
+        let acker = match self {
+            Self::Whole(acker) => Some(acker),
+            Self::Item(pack) => pack.acker.as_ref(),
+        };
+        if let Some(acker) = acker {
+            acker.lost().await;
+        }
+    }
+
     /// The bytes that holding this ticket's `message` keeps in memory.
     pub(super) fn weight(&self, message: &amqp_engine::Message) -> usize {
         match self {
