@@ -8,4 +8,6 @@ mod support;
 
 pub use launcher::{Cluster, Postgres, RabbitMq, Redis, python};
 pub use proxy::Proxy;
-pub use support::{PATIENCE, eventually, eventually_within, unique, wait_until, wait_until_within};
+pub use support::{
+    PATIENCE, eventually, eventually_within, soon, unique, wait_until, wait_until_within,
+};

@@ -50,3 +50,19 @@ pub async fn eventually_within(
     let outcome = tokio::time::timeout(limit, poll).await;
     assert!(outcome.is_ok(), "waited {limit:?} in vain until {what}");
 }
+
+/// Fails the test instead of letting it hang.
+pub async fn soon<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.expect("it ends in time")
+}
+
+/// Asserts that a value fits a pattern, and shows the value if not.
+#[macro_export]
+macro_rules! assert_matches {
+    ($value:expr, $pattern:pat $(if $guard:expr)?) => {
+        match $value {
+            $pattern $(if $guard)? => {}
+            other => panic!("expected {}, got {other:?}", stringify!($pattern $(if $guard)?)),
+        }
+    };
+}

@@ -11,19 +11,9 @@ use amqp_engine::{
 };
 use broker_kit_tests::launcher::QueueCounts;
 use broker_kit_tests::scripted::{self, Peer};
-use broker_kit_tests::{PATIENCE, RabbitMq, eventually, unique};
+use broker_kit_tests::{RabbitMq, eventually, unique};
+pub use broker_kit_tests::{assert_matches, soon};
 use tokio::time::{Instant, sleep, timeout};
-
-/// Asserts that a value fits a pattern, and shows the value if not.
-macro_rules! assert_matches {
-    ($value:expr, $pattern:pat $(if $guard:expr)?) => {
-        match $value {
-            $pattern $(if $guard)? => {}
-            other => panic!("expected {}, got {other:?}", stringify!($pattern $(if $guard)?)),
-        }
-    };
-}
-pub(super) use assert_matches;
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
@@ -179,11 +169,6 @@ pub async fn idle() {
 /// On a paused clock, runs `future` as far as it gets, and asserts that it is still waiting.
 pub async fn still_waits<T: std::fmt::Debug>(future: impl Future<Output = T>) {
     assert_matches!(timeout(SECOND, future).await, Err(_));
-}
-
-/// Fails the test instead of letting it hang.
-pub async fn soon<T>(future: impl Future<Output = T>) -> T {
-    timeout(PATIENCE, future).await.expect("it ends in time")
 }
 
 /// Asserts that the paused clock has moved by `span` since `start`, give or take the timer's ticks.
