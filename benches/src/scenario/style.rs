@@ -5,7 +5,8 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Acks, Client, Scenario, Shape, Work, Workload};
+use super::{Acks, Client, Scenario, Server, Shape, Work, Workload};
+use crate::message::BULK_SIZE;
 
 /// How an asynchronous client is driven.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +55,9 @@ impl Style {
             (Lapin | Amqprs, Consume, Work::Yield) => (Multi, Concurrent),
             (_, Consume, Work::Yield | Work::FailOneInFive) => (Current, Concurrent),
             (_, Mixed, _) => (Multi, Loop),
+            (Amqprs, Publish, _) if shape.body_size >= BULK_SIZE => (Multi, Tasks),
             // Each of lapin's calls waits for its I/O thread, so they have to overlap.
+            (Lapin, Publish, _) if scenario.server == Server::Wire => (Multi, Tasks),
             (Lapin, Consume, _) if shape.acks == Acks::Each => (Current, Concurrent),
             (Lapin, Publish | EndToEnd(_), _) => (Current, Concurrent),
             (Lapin, Paced(_), _) => (Multi, Concurrent),
