@@ -1,8 +1,7 @@
 //! The primitive field types, each with its one way on and off the wire.
 
 use bytes::{BufMut, BytesMut};
-use nom::bytes::complete::take;
-use nom::number::complete::{be_u8, be_u16, be_u32, be_u64};
+use nom::Input;
 
 use crate::{DecodeError, EncodeError, LongStr, ReplyCode, Secret, ShortStr, TableRef};
 
@@ -31,12 +30,25 @@ pub(crate) fn parse<'a, T>(
     }
 }
 
+/// nom's own `take` and unsigned numbers go through a function that is not inlined across crates,
+/// which cost a tenth of the time to decode a delivery.
+#[inline]
+fn take<'a>(
+    count: usize,
+) -> impl FnOnce(&'a [u8]) -> nom::IResult<&'a [u8], &'a [u8], DecodeError> {
+    move |input| match input.slice_index(count) {
+        Ok(end) => Ok(input.take_split(end)),
+        Err(needed) => Err(nom::Err::Incomplete(needed)),
+    }
+}
+
 macro_rules! integer_fields {
-    ($($integer:ty: $parser:ident),*) => {$(
+    ($($integer:ty),*) => {$(
         impl Field<'_> for $integer {
             #[inline]
             fn read(input: &mut &[u8]) -> Result<Self, DecodeError> {
-                parse(input, $parser)
+                let bytes = parse(input, take(size_of::<Self>()))?;
+                bytes.try_into().map(Self::from_be_bytes).or(Err(DecodeError::Truncated))
             }
 
             #[inline]
@@ -48,7 +60,7 @@ macro_rules! integer_fields {
     )*};
 }
 
-integer_fields!(u8: be_u8, u16: be_u16, u32: be_u32, u64: be_u64);
+integer_fields!(u8, u16, u32, u64);
 
 impl Field<'_> for ReplyCode {
     fn read(input: &mut &[u8]) -> Result<Self, DecodeError> {
@@ -64,7 +76,7 @@ impl<'a> Field<'a> for ShortStr<'a> {
     #[inline]
     fn read(input: &mut &'a [u8]) -> Result<Self, DecodeError> {
         let len = u8::read(input)?;
-        parse(input, take(len)).map(Self::from)
+        parse(input, take(len.into())).map(Self::from)
     }
 
     #[inline]
@@ -80,7 +92,7 @@ impl<'a> Field<'a> for LongStr<'a> {
     #[inline]
     fn read(input: &mut &'a [u8]) -> Result<Self, DecodeError> {
         let len = u32::read(input)?;
-        parse(input, take(len)).map(Self::from)
+        parse(input, take(len as usize)).map(Self::from)
     }
 
     #[inline]

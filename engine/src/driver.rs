@@ -106,6 +106,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
     }
 
     fn poll_until_closed(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let mut has_woken = false;
         for _ in 0..ROUNDS_PER_POLL {
             let was_reading = self.reading;
             let input = if was_reading { self.poll_read(cx) } else { Poll::Pending };
@@ -113,6 +114,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
             let had_backlog = self.transmit.has_remaining();
 
             let visit = self.visit_machine(input, cx);
+            has_woken |= !self.wakes.tasks.is_empty();
             self.wakes.run();
             if let Some(cause) = visit.cause {
                 return Poll::Ready(cause);
@@ -128,6 +130,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
             let must_fail = self.write_error.is_some();
             if !(has_read || can_refill || is_due || must_fail || self.reading != was_reading) {
                 return Poll::Pending;
+            }
+            // A woken task may be waiting for this very thread, with a small message to send.
+            if has_woken && can_refill {
+                break;
             }
         }
         cx.waker().wake_by_ref();

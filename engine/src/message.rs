@@ -11,10 +11,11 @@ use crate::Error;
 /// A message's route, properties and body. Cloning copies nothing.
 #[derive(Clone)]
 pub struct Message {
-    /// The payload of the method that carried the message, known to decode.
-    pub(crate) method: Bytes,
-    /// The flags and properties of its header, known to decode.
-    pub(crate) properties: Bytes,
+    /// The payload of the method that carried the message, then the flags and properties of its
+    /// header, both known to decode. One slice holds them, since each costs two atomic operations.
+    pub(crate) head: Bytes,
+    pub(crate) method_len: u32,
+    pub(crate) properties_at: u32,
     pub(crate) body: Bytes,
 }
 
@@ -31,13 +32,12 @@ impl Message {
         let method = BasicPublish { exchange, routing_key, ..BasicPublish::default() };
         method.encode(0, FrameMax::DEFAULT, &mut buffer)?;
         let frame = buffer.split().freeze();
-        let method = frame.slice(FrameHead::LEN..frame.len() - 1);
-        let route = Self { method, properties: Bytes::new(), body: Bytes::new() };
+        let route = Self::of_method(frame.slice(FrameHead::LEN..frame.len() - 1));
         route.with_content(properties, body, &mut buffer)
     }
 
-    /// A message with this one's route and other content. The properties are split off the end
-    /// of `arena`, so that many messages can share one allocation.
+    /// A message with this one's route and other content. Its route and properties are split off
+    /// `arena`, so that many messages can share one allocation.
     pub fn with_content(
         &self,
         properties: &Properties<'_>,
@@ -45,8 +45,10 @@ impl Message {
         arena: &mut BytesMut,
     ) -> Result<Self, Error> {
         arena.clear();
+        arena.extend_from_slice(self.method());
         properties.encode(arena)?;
-        Ok(Self { method: self.method.clone(), properties: arena.split().freeze(), body })
+        let method_len = self.method_len;
+        Ok(Self { head: arena.split().freeze(), method_len, properties_at: method_len, body })
     }
 
     /// The exchange that the message was published to; empty for the default exchange.
@@ -62,7 +64,7 @@ impl Message {
     /// The properties and headers.
     #[inline]
     pub fn properties(&self) -> Properties<'_> {
-        Properties::decode(&self.properties).unwrap_or_default()
+        Properties::decode(&self.head[self.properties_at as usize..]).unwrap_or_default()
     }
 
     /// The body.
@@ -80,11 +82,32 @@ impl Message {
     /// The bytes of route, properties and body together.
     #[inline]
     pub fn size(&self) -> usize {
-        self.method.len() + self.properties.len() + self.body.len()
+        self.head.len() + self.body.len()
+    }
+
+    /// A method without content.
+    #[inline]
+    pub(crate) fn of_method(payload: Bytes) -> Self {
+        let len = payload.len() as u32;
+        Self { head: payload, method_len: len, properties_at: len, body: Bytes::new() }
+    }
+
+    #[inline]
+    pub(crate) fn method(&self) -> &[u8] {
+        &self.head[..self.method_len as usize]
+    }
+
+    /// The first field of the `basic.deliver` that carried this message.
+    #[inline]
+    pub(crate) fn consumer_tag(&self) -> &[u8] {
+        match self.method() {
+            [_, _, _, _, len, fields @ ..] => fields.get(..usize::from(*len)).unwrap_or_default(),
+            _ => &[],
+        }
     }
 
     fn route(&self) -> (ShortStr<'_>, ShortStr<'_>) {
-        match Method::decode(&self.method) {
+        match Method::decode(self.method()) {
             Ok(Method::BasicDeliver(method)) => (method.exchange, method.routing_key),
             Ok(Method::BasicGetOk(method)) => (method.exchange, method.routing_key),
             Ok(Method::BasicReturn(method)) => (method.exchange, method.routing_key),

@@ -20,6 +20,7 @@ mod handshake;
 mod heartbeat;
 mod inbox;
 mod intake;
+mod read_buffer;
 mod reader;
 mod requests;
 mod transmit;
@@ -152,7 +153,7 @@ impl Machine {
         for command in commands {
             let handled = match command.channel {
                 _ if self.is_closed() => return,
-                0 => Method::decode(&command.message.method)
+                0 => Method::decode(command.message.method())
                     .map_err(Error::from)
                     .and_then(|method| self.handle_control(method, now)),
                 _ => self.handle_on_channel(command, now),

@@ -4,10 +4,10 @@
 use std::collections::HashMap;
 
 use amqp_codec::method::{BasicDeliver, BasicGetOk, BasicReturn, MethodId};
-use amqp_codec::{ContentHeader, FrameHead, FrameKind};
-use bytes::{Buf, Bytes, BytesMut};
+use amqp_codec::{ContentHeader, FrameHead, FrameKind, FrameMax};
+use bytes::{Bytes, BytesMut};
 
-use crate::buffers::BufferPool;
+use super::read_buffer::{BodyPool, ReadBuffer};
 use crate::{Error, Message};
 
 /// The largest frame payload accepted. RabbitMQ does not hold the header frames that it sends
@@ -20,15 +20,6 @@ pub const MAX_BODY_SIZE: u64 = 512 << 20;
 /// The most that all half-received messages of a connection may announce together.
 const MAX_ASSEMBLING: usize = 1 << 30;
 
-const BUFFER_SIZE: usize = 256 << 10;
-
-/// A read is offered at least this much room.
-const MIN_READ: usize = 32 << 10;
-
-/// Messages are slices of read buffers. Once this many buffers are held by them, further
-/// messages are copied out, so that holding a few small messages cannot pin more than 8 MiB.
-const BUFFERS_LENT: usize = 32;
-
 /// A method, with its content if it carries any.
 #[derive(Debug)]
 pub struct Command {
@@ -40,10 +31,8 @@ pub struct Command {
 /// Cuts received bytes into frames, and joins frames into commands.
 #[derive(Debug)]
 pub struct Reader {
-    buffer: BytesMut,
-    origin: Origin,
-    pool: BufferPool,
-    /// The length of the frame at the front of the buffer, once its head is there.
+    buffer: ReadBuffer,
+    /// The bytes that the next frame needs in the buffer, once its head is there.
     awaited: usize,
     greeted: bool,
     /// The message that the last frame belonged to, if it is incomplete.
@@ -51,55 +40,43 @@ pub struct Reader {
     /// Incomplete messages of other channels, and the bytes that they announced.
     interrupted: HashMap<u16, Assembly>,
     interrupted_size: usize,
-}
-
-/// Where the read buffer came from, which decides whether messages may keep slices of it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Origin {
-    Pool,
-    /// Sized for one frame that is larger than the pool's buffers.
-    OneFrame,
-    /// Taken when the pool had lent out all that it may: nothing keeps a slice of this one.
-    Private,
+    bodies: BodyPool,
 }
 
 #[derive(Debug)]
 struct Assembly {
-    command: Command,
-    /// `None` until the header arrives.
-    body_size: Option<usize>,
-    /// The body so far, if it comes in several frames.
-    pieces: Vec<u8>,
+    channel: u16,
+    stage: Stage,
+}
+
+#[derive(Debug)]
+enum Stage {
+    /// The method's frame, of this length, is still at the front of the buffer, to be taken in
+    /// one slice with the header that normally follows it.
+    Method(usize),
+    /// The method's frame, copied out because another channel's frame came next.
+    MethodAside(Vec<u8>),
+    /// `pieces` is the body so far, if it comes in several frames.
+    Body { message: Message, total: usize, pieces: BytesMut },
 }
 
 impl Reader {
     /// A reader at the start of a connection.
     pub fn new() -> Self {
-        let mut pool = BufferPool::new(BUFFER_SIZE, BUFFERS_LENT);
         Self {
-            buffer: pool.take(),
-            origin: Origin::Pool,
-            pool,
+            buffer: ReadBuffer::new(),
             awaited: 0,
             greeted: false,
             current: None,
             interrupted: HashMap::new(),
             interrupted_size: 0,
+            bodies: BodyPool::default(),
         }
     }
 
     /// Where to append received bytes. It has spare capacity.
     pub fn buffer(&mut self) -> &mut BytesMut {
-        let held = self.buffer.len();
-        // Starting over in the same buffer keeps reads in the cache.
-        if self.origin == Origin::Pool && held < MIN_READ {
-            let _ = self.buffer.try_reclaim(BUFFER_SIZE - held);
-        }
-        let wanted = if self.awaited > held { self.awaited - held } else { MIN_READ };
-        if self.buffer.capacity() - held < wanted {
-            self.replace_buffer(held + wanted);
-        }
-        &mut self.buffer
+        self.buffer.with_room_for(self.awaited)
     }
 
     /// Appends to `commands` all that the received bytes complete. An error is final.
@@ -107,96 +84,93 @@ impl Reader {
         if !self.greeted && !self.check_greeting()? {
             return Ok(());
         }
-        self.awaited = 0;
-        while let Some(head) = FrameHead::decode(&self.buffer, MAX_FRAME_SIZE)? {
-            if head.payload(&self.buffer)?.is_none() {
-                self.awaited = head.frame_len();
-                break;
+        loop {
+            let held = match self.current {
+                Some(Assembly { stage: Stage::Method(len), .. }) => len,
+                _ => 0,
+            };
+            let unread = &self.buffer[held..];
+            let Some(head) = FrameHead::decode(unread, MAX_FRAME_SIZE)? else {
+                self.awaited = 0;
+                return Ok(());
+            };
+            if head.payload(unread)?.is_none() {
+                self.awaited = held + head.frame_len();
+                return Ok(());
             }
-            self.buffer.advance(FrameHead::LEN);
+            if self.current.as_ref().map(|assembly| assembly.channel) != Some(head.channel) {
+                self.switch_to(head.channel)?;
+            }
             self.take_frame(head, commands)?;
-            self.buffer.advance(1);
         }
-        Ok(())
     }
 
-    /// Consumes the payload at the front of the buffer.
+    /// Takes the next frame, which is all there and belongs to the current message, if there is one.
     #[inline]
     fn take_frame(&mut self, head: FrameHead, commands: &mut Vec<Command>) -> Result<(), Error> {
-        let size = head.size as usize;
-        if self.current.as_ref().map(|assembly| assembly.command.channel) != Some(head.channel) {
-            self.switch_to(head.channel)?;
-        }
-        let (buffer, origin) = (&mut self.buffer, self.origin);
-        let detach = |buffer: &mut BytesMut, len: usize| match origin {
-            Origin::Pool | Origin::OneFrame => buffer.split_to(len).freeze(),
-            Origin::Private => {
-                let copy = Bytes::copy_from_slice(&buffer[..len]);
-                buffer.advance(len);
-                copy
+        let FrameHead { kind, channel, .. } = head;
+        let (size, buffer) = (head.size as usize, &mut self.buffer);
+        let stage = self.current.as_mut().map(|assembly| &mut assembly.stage);
+        let message = match (kind, stage) {
+            (FrameKind::Heartbeat, None) if channel == 0 && size == 0 => {
+                buffer.skip(head.frame_len());
+                return Ok(());
             }
-        };
+            (FrameKind::Method, None) if carries_content(&buffer[FrameHead::LEN..][..size]) => {
+                self.current = Some(Assembly { channel, stage: Stage::Method(head.frame_len()) });
+                return Ok(());
+            }
+            (FrameKind::Method, None) => Message::of_method(buffer.take_framed(head.frame_len())),
 
-        let is_complete = match (head.kind, &mut self.current) {
-            (FrameKind::Heartbeat, None) if head.channel == 0 && size == 0 => false,
-            (FrameKind::Method, None) => {
-                let method = detach(buffer, size);
-                let is_complete = !carries_content(&method);
-                let message = Message { method, properties: Bytes::new(), body: Bytes::new() };
-                let command = Command { channel: head.channel, message };
-                self.current = Some(Assembly { command, body_size: None, pieces: Vec::new() });
-                is_complete
-            }
-            (FrameKind::Header, Some(Assembly { command, body_size: body_size @ None, .. })) => {
-                let announced = ContentHeader::decode(&buffer[..size])?.body_size;
-                if announced > MAX_BODY_SIZE {
-                    return Err(Error::protocol(format_args!(
-                        "a body of {announced} bytes, over the limit of {MAX_BODY_SIZE}"
-                    )));
+            (FrameKind::Header, Some(stage @ (Stage::Method(_) | Stage::MethodAside(_)))) => {
+                let (message, total) = take_head(stage, buffer, head.frame_len())?;
+                if total > 0 {
+                    *stage = Stage::Body { message, total, pieces: BytesMut::new() };
+                    return Ok(());
                 }
-                *body_size = Some(announced as usize);
-                buffer.advance(ContentHeader::PROPERTIES_OFFSET);
-                command.message.properties =
-                    detach(buffer, size - ContentHeader::PROPERTIES_OFFSET);
-                announced == 0
+                message
             }
-            (FrameKind::Body, Some(Assembly { command, body_size: Some(total), pieces }))
+
+            (FrameKind::Body, Some(Stage::Body { message, total, pieces }))
                 if pieces.len() + size <= *total =>
             {
-                if size == *total {
-                    command.message.body = detach(buffer, size);
+                let body = if size == *total {
+                    buffer.take_framed(head.frame_len())
                 } else {
-                    // Beyond the usual limit, memory is taken only as the bytes really arrive.
-                    pieces.reserve_exact(
-                        (*total).min(MAX_FRAME_SIZE as usize).saturating_sub(pieces.len()),
-                    );
-                    pieces.extend_from_slice(&buffer[..size]);
-                    buffer.advance(size);
-                    if pieces.len() == *total {
-                        command.message.body = std::mem::take(pieces).into();
+                    if pieces.capacity() == 0 {
+                        // Beyond the usual limit, memory is taken only as the bytes really arrive.
+                        *pieces = self.bodies.take((*total).min(MAX_FRAME_SIZE as usize));
                     }
-                }
-                command.message.body.len() == *total
+                    pieces.extend_from_slice(&buffer[FrameHead::LEN..][..size]);
+                    buffer.skip(head.frame_len());
+                    if pieces.len() < *total {
+                        return Ok(());
+                    }
+                    self.bodies.finish(std::mem::take(pieces))
+                };
+                Message { head: std::mem::take(&mut message.head), body, ..*message }
             }
-            (kind, _) => {
+            _ => {
                 return Err(Error::protocol(format_args!(
-                    "an unexpected {kind:?} frame of {size} bytes on channel {}",
-                    head.channel
+                    "an unexpected {kind:?} frame of {size} bytes on channel {channel}"
                 )));
             }
         };
-        if is_complete {
-            commands.extend(self.current.take().map(|assembly| assembly.command));
-        }
+        self.current = None;
+        commands.push(Command { channel, message });
         Ok(())
     }
 
     /// Puts the current message aside, and takes up that of `channel`.
     #[inline]
     fn switch_to(&mut self, channel: u16) -> Result<(), Error> {
-        if let Some(assembly) = self.current.take() {
+        if let Some(mut assembly) = self.current.take() {
+            if let Stage::Method(len) = assembly.stage {
+                assembly.stage = Stage::MethodAside(self.buffer[..len].to_vec());
+                self.buffer.skip(len);
+            }
             self.interrupted_size += assembly.announced();
-            self.interrupted.insert(assembly.command.channel, assembly);
+            self.interrupted.insert(assembly.channel, assembly);
             if self.interrupted_size > MAX_ASSEMBLING {
                 return Err(Error::protocol("over 1 GiB of messages are half sent"));
             }
@@ -206,25 +180,6 @@ impl Reader {
             self.interrupted_size -= self.current.as_ref().map_or(0, Assembly::announced);
         }
         Ok(())
-    }
-
-    #[cold]
-    fn replace_buffer(&mut self, needed: usize) {
-        // The used buffer is counted first, so that none is ever lent past the limit.
-        let unread = self.buffer.split();
-        if self.origin == Origin::Pool {
-            self.pool.retire(std::mem::take(&mut self.buffer));
-        }
-        (self.buffer, self.origin) = if needed > BUFFER_SIZE {
-            (BytesMut::with_capacity(needed), Origin::OneFrame)
-        } else if let Some(free) = self.pool.reclaim() {
-            (free, Origin::Pool)
-        } else if !self.pool.is_full() {
-            (self.pool.take(), Origin::Pool)
-        } else {
-            (self.pool.take(), Origin::Private)
-        };
-        self.buffer.extend_from_slice(&unread);
     }
 
     /// A broker begins with a method on channel 0. Says whether enough has arrived to tell.
@@ -253,8 +208,44 @@ impl Default for Reader {
 
 impl Assembly {
     fn announced(&self) -> usize {
-        self.command.message.size() + self.body_size.unwrap_or(0)
+        match &self.stage {
+            Stage::Method(len) => *len,
+            Stage::MethodAside(frame) => frame.len(),
+            Stage::Body { message, total, .. } => message.size() + total,
+        }
     }
+}
+
+/// Joins a method with the header frame that is next in `buffer`, and gives the body's size.
+#[inline]
+fn take_head(
+    method: &mut Stage,
+    buffer: &mut ReadBuffer,
+    header_len: usize,
+) -> Result<(Message, usize), Error> {
+    let head = match method {
+        Stage::MethodAside(frames) => {
+            frames.extend_from_slice(&buffer[..header_len]);
+            buffer.skip(header_len);
+            Bytes::copy_from_slice(&frames[FrameHead::LEN..frames.len() - 1])
+        }
+        Stage::Method(len) => buffer.take_framed(*len + header_len),
+        Stage::Body { .. } => return Err(Error::protocol("a second content header")),
+    };
+    // What is left of two frames: payload, frame end, frame head, payload.
+    let method_len = head.len() - header_len;
+    let header_at = method_len + FrameMax::OVERHEAD;
+    let total = ContentHeader::decode(&head[header_at..])?.body_size;
+    if total > MAX_BODY_SIZE {
+        return Err(Error::protocol(format_args!(
+            "a body of {total} bytes, over the limit of {MAX_BODY_SIZE}"
+        )));
+    }
+    let properties_at = (header_at + ContentHeader::PROPERTIES_OFFSET) as u32;
+    Ok((
+        Message { head, method_len: method_len as u32, properties_at, body: Bytes::new() },
+        total as usize,
+    ))
 }
 
 #[inline]

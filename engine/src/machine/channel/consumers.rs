@@ -157,12 +157,11 @@ impl Channel {
     #[inline]
     pub(super) fn deliver(
         &mut self,
-        consumer: &[u8],
         received: Received,
         now: Instant,
         wakes: &mut Wakes,
     ) -> Result<bool, Error> {
-        let inbox = self.consumers.get_mut(consumer);
+        let inbox = self.consumers.get_mut(received.message.consumer_tag());
         if inbox.as_ref().is_none_or(|inbox| inbox.when_dropped.is_some()) {
             match self.acks.deliver(received.tag, now) {
                 // A direct reply that outlived its consumer repeats an old tag.

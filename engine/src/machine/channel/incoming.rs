@@ -28,8 +28,7 @@ impl Channel {
         now: Instant,
         wakes: &mut Wakes,
     ) -> Result<Handled, Error> {
-        let payload = message.method.clone();
-        let method = Method::decode(&payload)?;
+        let method = Method::decode(message.method())?;
         let mut handled = Handled { needs_turn: true, maybe_backlogged: false };
         match (method, self.stage) {
             (Method::ChannelClose(close), _) => self.closed_by_broker(&close, wakes),
@@ -45,13 +44,9 @@ impl Channel {
 
             (Method::BasicDeliver(deliver), _) => {
                 let waiting = self.acks.waiting();
-                let received = Received {
-                    message,
-                    tag: deliver.delivery_tag,
-                    redelivered: deliver.redelivered,
-                };
-                handled.maybe_backlogged =
-                    self.deliver(deliver.consumer_tag.as_bytes(), received, now, wakes)?;
+                let (tag, redelivered) = (deliver.delivery_tag, deliver.redelivered);
+                let received = Received { message, tag, redelivered };
+                handled.maybe_backlogged = self.deliver(received, now, wakes)?;
                 handled.needs_turn = self.acks.waiting() > waiting;
             }
             (Method::BasicAck(ack), _) => {
@@ -70,7 +65,7 @@ impl Channel {
                 self.cancelled_by_broker(cancel.consumer_tag.as_bytes(), wakes)
             }
             (Method::ChannelFlow(flow), _) => (self.flow, self.flow_ok_due) = (flow.active, true),
-            (reply, _) => self.replied(reply, message, now, wakes)?,
+            (reply, _) => self.replied(reply, message.clone(), now, wakes)?,
         }
         Ok(handled)
     }
