@@ -52,7 +52,8 @@ impl<S: Service> Runner for OneByOne<S> {
                     None => break,
                 }
             }
-            spare = Some(message);
+            // A slot that is about to yield must not keep a body that is acked already.
+            spare = Some(message).filter(|_| !slot.was_heavy());
         }
     }
 }

@@ -69,9 +69,14 @@ impl Slot {
     /// After a handler that computed, lets the acks leave and other tasks run.
     #[inline]
     pub(super) async fn be_fair(&self) {
-        if self.weight == Some(Weight::Heavy) {
+        if self.was_heavy() {
             tokio::task::yield_now().await;
         }
+    }
+
+    #[inline]
+    pub(super) fn was_heavy(&self) -> bool {
+        self.weight == Some(Weight::Heavy)
     }
 
     /// The job's message as a handler sees it, in `spare`'s allocation if nobody else holds that.

@@ -20,6 +20,7 @@ mod handshake;
 mod heartbeat;
 mod inbox;
 mod intake;
+mod pacing;
 mod read_buffer;
 mod reader;
 mod requests;
@@ -47,6 +48,7 @@ use self::handshake::{Handshake, Progress};
 use self::heartbeat::Pulse;
 pub use self::inbox::{ConsumeOptions, Prefetch, Received};
 use self::intake::Intake;
+use self::pacing::Pacing;
 pub use self::reader::{Command, MAX_BODY_SIZE, MAX_FRAME_SIZE, Reader};
 pub use self::requests::OpeningChannel;
 pub use self::transmit::Transmit;
@@ -90,6 +92,7 @@ pub struct Machine {
     /// The channels with held acks, and when those are due.
     holding: Vec<ChannelKey>,
     hold_until: Option<Instant>,
+    pacing: Pacing,
     /// The channels that may be too far behind for more to be read.
     backlogged: Vec<ChannelKey>,
     intake: Intake,
@@ -135,6 +138,7 @@ impl Machine {
             channels: Channels::default(),
             holding: Vec::new(),
             hold_until: None,
+            pacing: Pacing::default(),
             backlogged: Vec::new(),
             intake: Intake::Free,
             channel_deadline: None,
@@ -162,6 +166,7 @@ impl Machine {
                 self.abort(cause);
             }
         }
+        self.check_marker(now);
     }
 
     /// Acts on whatever deadlines `now` has reached.
@@ -173,6 +178,10 @@ impl Machine {
                 }
                 self.channels.activate(key);
             }
+        }
+        if self.pacing.resume_at().is_some_and(|at| at <= now) {
+            self.pacing.pause_over().for_each(|key| self.channels.activate(key));
+            self.check_marker(now);
         }
         if self.channel_deadline.is_some_and(|deadline| deadline <= now) {
             self.channel_deadline = self.channels.expire_closes(now, &mut self.wakes);
@@ -193,10 +202,16 @@ impl Machine {
     /// When [`handle_timeout`](Self::handle_timeout) next has something to do.
     pub fn poll_timeout(&self) -> Option<Instant> {
         let pulse = self.pulse.as_ref().map(Pulse::next_deadline);
-        [self.hold_until, self.channel_deadline, self.close_deadline(), pulse]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.hold_until,
+            self.pacing.resume_at(),
+            self.channel_deadline,
+            self.close_deadline(),
+            pulse,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Appends a bounded slice of what there is to send, and says whether more is ready.
@@ -208,7 +223,14 @@ impl Machine {
 
         while out.remaining() - before < WRITE_SLICE {
             let Some((key, channel)) = self.channels.next_active() else { break };
-            let mut turn = Turn { now, blocked: self.blocked, out, wakes: &mut self.wakes };
+            let mut turn = Turn {
+                key,
+                now,
+                blocked: self.blocked,
+                out,
+                pacing: &mut self.pacing,
+                wakes: &mut self.wakes,
+            };
             match channel.take_turn(&mut turn) {
                 TurnEnd::More => self.channels.activate(key),
                 TurnEnd::Holding if self.holding.contains(&key) => {}
@@ -263,6 +285,7 @@ impl Machine {
         }
         self.control.clear();
         (self.pulse, self.hold_until, self.channel_deadline) = (None, None, None);
+        self.pacing = Pacing::default();
         self.stage = Stage::Closed(cause.clone());
         self.status.send_replace(Status::Closed(cause));
         self.wants_driver = true;
@@ -304,6 +327,17 @@ impl Machine {
     #[inline]
     fn is_closed(&self) -> bool {
         matches!(self.stage, Stage::Closed(_))
+    }
+
+    fn check_marker(&mut self, now: Instant) {
+        if let Some(marker) = self.pacing.marker()
+            && self
+                .channels
+                .get(marker.channel)
+                .is_none_or(|channel| channel.has_settled(marker.cursor))
+        {
+            self.pacing.marker_settled(now).for_each(|key| self.channels.activate(key));
+        }
     }
 
     fn close_deadline(&self) -> Option<Instant> {

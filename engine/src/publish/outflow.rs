@@ -57,6 +57,8 @@ pub(crate) struct Answer {
 pub(crate) struct Committed {
     /// A large body that must follow before anything else on the channel.
     pub(crate) body: Option<Bytes>,
+    /// The bytes of the frames that the log holds itself.
+    pub(crate) bytes: usize,
     /// Whether the turn ended with messages still ready.
     pub(crate) more: bool,
     /// Every id below this has had its turn.
@@ -98,6 +100,11 @@ impl PublishLog {
     /// The id that the next message will get.
     pub(crate) fn next_id(&self) -> u64 {
         lock(&self.0.ring).next_id()
+    }
+
+    /// The id of the oldest message that is unsettled, or of the next one.
+    pub(crate) fn first_id(&self) -> u64 {
+        lock(&self.0.ring).first_id
     }
 
     pub(crate) fn outlives_channel(&self) -> bool {
@@ -197,7 +204,6 @@ impl Ring {
         let (limit, framing) = (limit.min(self.next_id()), self.framing);
         let mut run = Run::default();
         let mut committed = Committed::default();
-        let mut spent = 0;
 
         while attachment.cursor < limit && !committed.more {
             let id = attachment.cursor;
@@ -235,9 +241,9 @@ impl Ring {
             }
             entry.stage = Stage::InFlight;
             entry.written = true;
-            spent += len;
+            committed.bytes += len;
             committed.body.clone_from(&entry.chained);
-            committed.more = spent >= TURN_BYTES || committed.body.is_some();
+            committed.more = committed.bytes >= TURN_BYTES || committed.body.is_some();
             match attachment.confirms {
                 Confirms::On => attachment.sent.push_back(id),
                 Confirms::Off => self.settle(id, Ok(()), wakes),

@@ -155,6 +155,11 @@ impl Channel {
         self.refusal.as_ref().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
+    /// Whether no publish with an id below `cursor` waits for its answer here.
+    pub(super) fn has_settled(&self, cursor: u64) -> bool {
+        self.log.as_ref().is_none_or(|log| log.first_id() >= cursor)
+    }
+
     /// Whether the closing handshake is over, so that the number can be used again.
     pub(super) fn is_closed(&self) -> bool {
         self.stage == Stage::Closed

@@ -12,15 +12,18 @@ use super::{Channel, Stage};
 use crate::Error;
 use crate::machine::acks::Flush;
 use crate::machine::barrier::Source;
-use crate::machine::{Settlement, Transmit};
+use crate::machine::pacing::Pacing;
+use crate::machine::{ChannelKey, ChannelMode, Settlement, Transmit};
 use crate::wakes::Wakes;
 
 /// What a channel needs for its turn.
 pub(in crate::machine) struct Turn<'a> {
+    pub(in crate::machine) key: ChannelKey,
     pub(in crate::machine) now: Instant,
     /// A blocked broker reads nothing, so publishes stay where they can still be withdrawn.
     pub(in crate::machine) blocked: bool,
     pub(in crate::machine) out: &'a mut Transmit,
+    pub(in crate::machine) pacing: &'a mut Pacing,
     pub(in crate::machine) wakes: &'a mut Wakes,
 }
 
@@ -37,8 +40,7 @@ impl Channel {
     pub(in crate::machine) fn take_turn(&mut self, turn: &mut Turn<'_>) -> TurnEnd {
         let number = self.framing.channel;
         if !self.unsent_body.is_empty() {
-            self.send_body_frame(turn.out);
-            return TurnEnd::More;
+            return self.send_body_frame(turn);
         }
         match self.stage {
             Stage::Answering { crossed } => {
@@ -72,7 +74,10 @@ impl Channel {
             let committed = log.commit(limit, turn.now, turn.out, turn.wakes);
             if let Some(body) = committed.body {
                 self.unsent_body = body;
-                self.send_body_frame(turn.out);
+                return self.send_body_frame(turn);
+            }
+            if committed.bytes > 0 && self.mode == ChannelMode::Confirmed {
+                turn.pacing.small_sent(turn.key, committed.cursor, turn.now);
             }
             if committed.more {
                 return TurnEnd::More;
@@ -90,9 +95,12 @@ impl Channel {
         }
     }
 
-    fn send_body_frame(&mut self, out: &mut Transmit) {
-        let piece =
-            self.unsent_body.split_to(self.unsent_body.len().min(self.framing.max.payload()));
+    fn send_body_frame(&mut self, turn: &mut Turn<'_>) -> TurnEnd {
+        let size = self.unsent_body.len().min(self.framing.max.payload());
+        if !turn.pacing.admit(turn.key, size, turn.now) {
+            return TurnEnd::Idle;
+        }
+        let (piece, out) = (self.unsent_body.split_to(size), &mut *turn.out);
         let head = FrameHead {
             kind: FrameKind::Body,
             channel: self.framing.channel,
@@ -101,6 +109,7 @@ impl Channel {
         out.buffer().put_slice(&head.to_bytes());
         out.chain(piece);
         out.buffer().put_u8(FRAME_END);
+        TurnEnd::More
     }
 
     fn send_call(&mut self, cursor: u64, out: &mut Transmit) {
