@@ -91,6 +91,33 @@ async fn a_large_message_does_not_hold_up_other_channels() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn large_bodies_keep_a_window_ahead_of_another_channels_unconfirmed_small_message() {
+    /// The body bytes that arrive before the clock moves on by a tick.
+    async fn bulk_bytes(script: &mut Script) -> usize {
+        let (start, mut bytes) = (Instant::now(), 0);
+        loop {
+            let head = script.peer.receive_frame().await.unwrap().head;
+            if Instant::now() > start {
+                return bytes;
+            }
+            bytes += if head.kind == FrameKind::Body { head.size as usize } else { 0 };
+        }
+    }
+
+    let mut script = Script::start().await;
+    let bulk = script.open(2).await;
+    let _small = script.publish("small").await;
+    script.peer.expect_publish(1).await;
+    let _large = bulk.try_publish(&Publish::new("", "q", vec![0; 8 * MEBIBYTE])).unwrap();
+
+    // Without a confirm, each tick opens one more window, so the body is slowed and never stopped.
+    for _ in 0..3 {
+        let bytes = bulk_bytes(&mut script).await;
+        assert!((MEBIBYTE / 4..MEBIBYTE).contains(&bytes), "{bytes} bytes in one tick");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn small_messages_that_are_kept_pin_a_bounded_number_of_read_buffers() {
     let mut script = Script::start().await;
     let mut consumer = script.consume(ConsumeOptions::new().no_ack()).await;
