@@ -43,10 +43,9 @@ impl Library for Kit {
             QueueType::Quorum => self.broker.worker(queue),
             QueueType::Classic => self.broker.worker(Queue::classic(queue)),
         };
-        let service = Service(handler);
         worker
             .prefetch(self.job.shape.prefetch)
-            .start(move |message: Message| service.handle(message))
+            .start(move |message: Message| handle(handler, message))
             .await?;
         Ok(())
     }
@@ -58,18 +57,13 @@ impl Library for Kit {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Service(&'static Handler);
-
-impl Service {
-    async fn handle(self, message: Message) -> Result<(), Failure> {
-        let checked = self.0.check(message.body(), || message.header(READ_HEADER.0)?.as_bytes());
-        let verdict = self.0.work().await;
-        self.0.done(checked);
-        match verdict {
-            Verdict::Ack => Ok(()),
-            Verdict::Retry => Err(Failure::transient(FAILURE)),
-        }
+async fn handle(handler: &Handler, message: Message) -> Result<(), Failure> {
+    let checked = handler.check(message.body(), || message.header(READ_HEADER.0)?.as_bytes());
+    let verdict = handler.work().await;
+    handler.done(checked);
+    match verdict {
+        Verdict::Ack => Ok(()),
+        Verdict::Retry => Err(Failure::transient(FAILURE)),
     }
 }
 

@@ -2,20 +2,19 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use amqp_engine::{Binding, Exchange};
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::copier::Copier;
 use super::intake::{Intake, Subscription};
 use super::pool::Pool;
-use super::runner::{InBatches, OneByOne, Runner};
-use super::slot::Slot;
+use super::runner::{InBatches, OneByOne, Runner, run_slot};
 use super::{Layout, Shared, WorkQueue, Worker};
 use crate::broker::Core;
 use crate::error::require_positive;
@@ -199,14 +198,14 @@ impl<S, L> WorkerBuilder<S, L> {
     }
 
     /// Declares the topology and starts consuming. A conflicting declaration fails it at once.
-    pub async fn start<H, Arguments>(self, handler: H) -> Result<Worker, Error>
+    pub fn start<H, Arguments>(self, handler: H) -> BoxFuture<'static, Result<Worker, Error>>
     where
         H: Handler<Arguments, S>,
         L: Layer<Endpoint<H, Arguments, S>>,
     {
         let control = self.plan.control();
-        let service = self.layers.wrap(Endpoint::new(handler, self.state), &control)?;
-        self.plan.start(OneByOne(service), control, DEFAULT_CONCURRENCY, 1).await
+        let service = self.layers.wrap(Endpoint::new(handler, self.state), &control);
+        self.plan.start(service.map(OneByOne), control, DEFAULT_CONCURRENCY, 1)
     }
 
     /// Like [`start`](Self::start), for a handler whose return value is the [reply](crate::rpc):
@@ -214,14 +213,14 @@ impl<S, L> WorkerBuilder<S, L> {
     ///
     /// A failure is not retried unless a [ladder](Self::retry) is set, since a caller waits. When
     /// the request goes to the DLQ, its caller is sent the error.
-    pub async fn serve<H, Arguments, T>(self, handler: H) -> Result<Worker, Error>
+    pub fn serve<H, Arguments, T>(self, handler: H) -> BoxFuture<'static, Result<Worker, Error>>
     where
         H: Handler<Arguments, S, T>,
         S: Send,
         T: Into<Outgoing<'static>> + 'static,
         L: Layer<Endpoint<Replying<H, T>, Arguments, S>>,
     {
-        self.replying().start(Replying::new(handler)).await
+        self.replying().start(Replying::new(handler))
     }
 
     fn replying(mut self) -> Self {
@@ -283,22 +282,30 @@ impl<S: Clone + Send + 'static> WorkerBuilder<S> {
     ///     .await?;
     /// # Ok(()) }
     /// ```
-    pub async fn start_batch<F, Fut, T>(self, max: u16, handler: F) -> Result<Worker, Error>
+    pub fn start_batch<F, Fut, T>(
+        self,
+        max: u16,
+        handler: F,
+    ) -> BoxFuture<'static, Result<Worker, Error>>
     where
         F: FnOnce(Vec<BatchItem<T>>) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send,
         T: FromMessage<S> + Send + 'static,
     {
-        require_positive("batch size", max)?;
-        if self.plan.settings.order == Order::Strict {
-            let problem = "a batch settles each message on its own, so later ones could overtake";
-            return Err(Error::setting("ordered", problem));
-        }
         let runner = InBatches { handler, state: self.state, max: max.into(), item: PhantomData };
+        let runner = match self.plan.settings.order {
+            Order::Any => require_positive("batch size", max).map(|()| runner),
+            Order::Strict => Err(Error::setting(
+                "ordered",
+                "a batch settles each message on its own, so later ones could overtake",
+            )),
+        };
         let control = self.plan.control();
-        self.plan.start(runner, control, DEFAULT_BATCH_CONCURRENCY, max).await
+        self.plan.start(runner, control, DEFAULT_BATCH_CONCURRENCY, max)
     }
 }
+
+type SlotTask = Box<dyn Fn(Arc<Shared>, usize) -> BoxFuture<'static, ()> + Send>;
 
 impl Plan {
     fn control(&self) -> Control {
@@ -306,9 +313,26 @@ impl Plan {
         Control::for_worker(&self.queue.0.name, rule, Some(reporter))
     }
 
-    async fn start(
+    /// The handler's type is erased before anything is awaited. Left in the caller's future, a
+    /// closure that captures a reference would keep rustc from proving that future `Send`.
+    fn start(
         self,
-        runner: impl Runner,
+        runner: Result<impl Runner, Error>,
+        control: Control,
+        default_concurrency: u16,
+        batch: u16,
+    ) -> BoxFuture<'static, Result<Worker, Error>> {
+        let slot_task = runner.map(|runner| -> SlotTask {
+            Box::new(move |shared, index| run_slot(runner.clone(), shared, index).boxed())
+        });
+        Box::pin(
+            async move { self.subscribe(slot_task?, control, default_concurrency, batch).await },
+        )
+    }
+
+    async fn subscribe(
+        self,
+        slot_task: SlotTask,
         control: Control,
         default_concurrency: u16,
         batch: u16,
@@ -323,15 +347,7 @@ impl Plan {
 
         let mut slots = JoinSet::new();
         for index in 0..concurrency {
-            let (shared, runner) = (shared.clone(), runner.clone());
-            let slot = async move {
-                // A handler's own panic is caught sooner. This is for the user's code around it,
-                // such as a destructor; the message is then redelivered.
-                loop {
-                    let run = runner.clone().run(Slot::new(shared.clone(), index));
-                    let _ = AssertUnwindSafe(run).catch_unwind().await;
-                }
-            };
+            let slot = slot_task(shared.clone(), index);
             match own_threads {
                 true => slots.spawn(threads::spawn(slot)?),
                 false => slots.spawn(slot),

@@ -2,8 +2,13 @@
 
 use std::future::poll_fn;
 use std::marker::PhantomData;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::task::Poll;
 
+use futures_util::FutureExt;
+
+use super::Shared;
 use super::slot::Slot;
 use super::ticket::Ticket;
 use crate::middleware::Service;
@@ -12,6 +17,15 @@ use crate::{BatchItem, Failure, FailureKind, FromMessage, Message};
 /// What a worker's slots do, without end.
 pub(super) trait Runner: Clone + Send + 'static {
     fn run(self, slot: Slot) -> impl Future<Output = ()> + Send;
+}
+
+/// One slot's task. A handler's own panic is caught sooner; this catches one in the user's code
+/// around it, such as a destructor, and the message is then redelivered.
+pub(super) async fn run_slot(runner: impl Runner, worker: Arc<Shared>, index: usize) {
+    loop {
+        let run = runner.clone().run(Slot::new(worker.clone(), index));
+        let _ = AssertUnwindSafe(run).catch_unwind().await;
+    }
 }
 
 #[derive(Clone)]
