@@ -158,7 +158,9 @@ impl PackWriter {
                 .with(ITEMS_HEADER, &self.runs[..]);
             (
                 Properties { headers: Some(headers.view()), correlation_id: None, ..first },
-                self.body.into(),
+                // The log makes a copy of the exact size. This buffer grew by doubling, and
+                // keeping it would cost up to twice the byte budget.
+                Body::Borrowed(&self.body),
             )
         };
         let mut publish =
