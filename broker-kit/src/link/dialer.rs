@@ -26,6 +26,8 @@ pub(crate) struct Dialer {
 
 pub(super) struct Dialed {
     pub(super) connection: Connection,
+    /// Which of the dialer's nodes, and its address.
+    pub(super) index: usize,
     pub(super) node: String,
     pub(super) login: Option<Login>,
 }
@@ -68,7 +70,7 @@ impl Dialer {
         }
     }
 
-    async fn attempt(self: Arc<Self>, node: usize, role: Role) -> Result<Dialed, Error> {
+    pub(super) async fn attempt(self: Arc<Self>, node: usize, role: Role) -> Result<Dialed, Error> {
         let mut options = self.nodes[node].clone();
         options.name =
             Some(format!("{} ({role})", options.name.as_deref().unwrap_or("broker-kit")));
@@ -77,7 +79,7 @@ impl Dialer {
             options.credentials = login.credentials.clone();
         }
         let connection = Connection::connect(&options).await?;
-        Ok(Dialed { connection, node: options.address(), login })
+        Ok(Dialed { connection, index: node, node: options.address(), login })
     }
 }
 

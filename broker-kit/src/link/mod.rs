@@ -2,6 +2,7 @@
 //! and [`Link::recover`] restores whatever stood on it.
 
 mod dialer;
+mod failover;
 mod login;
 mod supervisor;
 
@@ -9,7 +10,7 @@ use std::fmt;
 use std::sync::{Arc, Once};
 
 use amqp_engine::Connection;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 pub(crate) use self::dialer::Dialer;
@@ -60,6 +61,8 @@ pub(crate) struct Link {
     dialer: Arc<Dialer>,
     reporter: Reporter,
     state: watch::Sender<State>,
+    /// Asks the supervisor to look for a better node.
+    doubt: Arc<Notify>,
     started: Once,
 }
 
@@ -70,6 +73,7 @@ impl Link {
             dialer,
             reporter,
             state: watch::Sender::new(State::Unused),
+            doubt: Arc::default(),
             started: Once::new(),
         }
     }
@@ -119,7 +123,7 @@ impl Link {
         let attempts = async {
             loop {
                 backoff.wait().await;
-                match set_up(self.connection().await?).await {
+                match self.watching(set_up(self.connection().await?)).await {
                     Err(error) if !error.is_permanent() => last_error = Some(error),
                     result => return result,
                 }
@@ -146,7 +150,7 @@ impl Link {
             } else {
                 *backoff = Backoff::default();
             }
-            match set_up(self.connection().await?).await {
+            match self.watching(set_up(self.connection().await?)).await {
                 Ok(restored) => return Ok(restored),
                 Err(cause) => {
                     self.reporter.emit(Event::RecoveryFailed { what: what.to_owned(), cause })
@@ -200,6 +204,7 @@ impl Link {
                 self.dialer.clone(),
                 self.reporter.clone(),
                 self.state.clone(),
+                self.doubt.clone(),
             );
             tokio::spawn(supervisor.run());
         });

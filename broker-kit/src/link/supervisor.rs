@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use amqp_engine::{Connection, Credentials, Publish, Status};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 
 use super::dialer::{Dialed, Dialer};
+use super::failover::better_node;
 use super::{Login, Role, State};
 use crate::backoff::Backoff;
 use crate::broker::Reporter;
@@ -23,6 +24,7 @@ pub(super) struct Supervisor {
     dialer: Arc<Dialer>,
     reporter: Reporter,
     state: watch::Sender<State>,
+    doubt: Arc<Notify>,
 }
 
 impl Supervisor {
@@ -31,8 +33,9 @@ impl Supervisor {
         dialer: Arc<Dialer>,
         reporter: Reporter,
         state: watch::Sender<State>,
+        doubt: Arc<Notify>,
     ) -> Self {
-        Self { role, dialer, reporter, state }
+        Self { role, dialer, reporter, state, doubt }
     }
 
     /// Runs until the link is closed, which may be at any point.
@@ -49,19 +52,27 @@ impl Supervisor {
         let role = self.role;
         let mut backoff = Backoff::default();
         let mut blocked = false;
+        let mut successor = None;
         loop {
             let failed = |cause: Error| {
                 self.set(State::Down(cause.clone()));
                 self.reporter.emit(Event::ConnectFailed { role, cause });
             };
-            let Dialed { connection, node, login } =
-                self.dialer.dial(role, &mut backoff, failed).await;
+            let Dialed { connection, index, node, login } = match successor.take() {
+                Some(dialed) => dialed,
+                None => self.dialer.dial(role, &mut backoff, failed).await,
+            };
             let since = Instant::now();
             self.reporter.emit(Event::Connected { role, node });
 
             let cause = tokio::select! {
                 cause = self.follow(&connection, &mut blocked) => cause,
                 never = self.refresh_login(&connection, login) => match never {},
+                dialed = better_node(&self.dialer, role, index, &self.doubt) => {
+                    successor = Some(dialed);
+                    connection.abort(amqp_engine::Error::Timeout("on a node that is cut off from its cluster"));
+                    connection.closed().await
+                }
             };
             self.set(State::Down(cause.clone().into()));
             self.reporter.emit(Event::Disconnected { role, cause });

@@ -23,10 +23,16 @@ pub(crate) async fn keep_attached(
     while let Ok((channel, line)) = link.recover("a publisher", &mut backoff, attach).await {
         attached();
         let since = Instant::now();
-        if let Some(line) = line {
-            line.run().await;
-        }
-        let cause = channel.closed().await;
+        let serve = async {
+            if let Some(line) = line {
+                line.run().await;
+            }
+            channel.closed().await
+        };
+        let cause = tokio::select! {
+            cause = serve => cause,
+            never = link.watch_confirms(log) => match never {},
+        };
         backoff.held_for(since.elapsed());
         if let amqp_engine::Error::ChannelClosed(reason) = &cause {
             tracing::warn!(%cause, "a publisher lost its channel");

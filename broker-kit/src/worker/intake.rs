@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::history::Failed;
 use super::layout::Step;
+use super::lookout::Lookout;
 use super::pool::{Job, Pack, Work};
 use super::ticket::{PackTicket, Ticket};
 use super::{Shared, Worker, without_consumer_timeout};
@@ -172,6 +173,7 @@ impl Intake {
         let mut parked = self.worker.copier.parked();
         let (control, can_pause) = (self.worker.control().clone(), !self.worker.pauses_in_place());
         let mut paused = Box::pin(control.paused());
+        let mut lookout = Lookout::new(self.worker.clone());
         loop {
             let is_parking = parked.borrow_and_update().messages > 0;
             if is_parking || self.worker.stalled.load(Ordering::Relaxed) {
@@ -189,6 +191,7 @@ impl Intake {
                 next = subscription.consumer.recv() => next.unwrap_or(Err(AmqpError::Closed))?,
                 _ = parked.changed(), if !is_parking => continue,
                 () = async { sleep(PARKING_CHECK).await }, if is_parking => continue,
+                never = lookout.watch(), if lookout.is_needed() => match never {},
             };
 
             let (was_fresh, width) = (std::mem::take(&mut subscription.fresh), subscription.width);
@@ -298,7 +301,8 @@ impl Intake {
 
     /// Cancels the consumer, and admits what was on its way.
     async fn cancel(&mut self) -> Result<(), AmqpError> {
-        self.subscription.as_mut().ok_or(AmqpError::Closed)?.consumer.cancel().await?;
+        let consumer = &mut self.subscription.as_mut().ok_or(AmqpError::Closed)?.consumer;
+        self.worker.core.consuming.watching(consumer.cancel()).await?;
         while let Some(subscription) = &mut self.subscription
             && let Some(delivery) = subscription.consumer.recv().await.transpose()?
         {
@@ -310,7 +314,8 @@ impl Intake {
     /// Replaces the cancelled consumer, on the same channel.
     async fn resubscribe(&mut self, width: Width) -> Result<(), AmqpError> {
         let channel = self.subscription.as_ref().ok_or(AmqpError::Closed)?.consumer.channel();
-        let renewed = Subscription::start(&self.worker, channel, width).await?;
+        let start = Subscription::start(&self.worker, channel, width);
+        let renewed = self.worker.core.consuming.watching(start).await?;
         self.subscription = Some(Subscription { fresh: false, ..renewed });
         Ok(())
     }

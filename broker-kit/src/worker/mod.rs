@@ -13,6 +13,7 @@ mod copier;
 mod history;
 mod intake;
 mod layout;
+mod lookout;
 mod order;
 mod pause;
 mod pool;
