@@ -285,9 +285,12 @@ impl<'a> Run<'a> {
     /// Waits until the ledger and the queues agree that nothing is left, or nothing moves any
     /// more. Whatever is missing then is lost.
     fn come_to_rest(&mut self) {
-        const STANDSTILL: Duration = Duration::from_secs(25);
-        let (mut last, mut moved) = (None, now());
-        while now() < moved + STANDSTILL {
+        /// Several times the longest delay.
+        const STANDSTILL: Duration = Duration::from_secs(20);
+        /// A node that was cut off can hold on to a dead channel's deliveries for over a minute.
+        const HELD: Duration = Duration::from_secs(100);
+        let (mut last, mut moved, mut queued) = (None, now(), 0);
+        while now() < moved + if queued == 0 { STANDSTILL } else { HELD } {
             let outstanding = self.books.ledger().outstanding();
             // In the order in which a retry travels, and again, so that none is missed in between.
             let queues = [self.queue(), self.delay_queue(), self.queue()];
@@ -295,12 +298,12 @@ impl<'a> Run<'a> {
             if left == (0, [0; 3]) {
                 return;
             }
+            queued = left.1[0] + left.1[1];
             if last.replace(left) != Some(left) {
                 moved = now();
             }
             sleep(Duration::from_millis(150));
         }
-        let queued = last.map_or(0, |(_, [work, delayed, _])| work + delayed);
         self.report.require(queued == 0, format!("{queued} messages are stuck in the queues"));
     }
 }

@@ -37,17 +37,20 @@ pub fn rolling_restart(run: &mut Run) -> Result<()> {
     run.finish(service)
 }
 
-/// The leader is cut off from its peers, and not from its clients.
+/// Each node in turn is cut off from its peers and not from its clients, starting with the leader.
+/// So each of the service's connections finds itself on the wrong side at least once.
 pub fn partition(run: &mut Run) -> Result<()> {
     let (cluster, service) = (run.cluster()?, run.begin()?);
     let leader = cluster.leader(&run.queue());
-    run.expect_flow_through(|run| {
-        run.books.say(format!("cutting off the leader, {}", cluster.node(leader).address()));
-        cluster.partition(leader);
-        sleep(Duration::from_secs(run.pick(3, 10)));
-        run.books.say("healing");
-        cluster.heal(leader);
-        Ok(())
-    })?;
+    for node in (0..3).map(|step| (leader + step) % 3) {
+        run.expect_flow_through(|run| {
+            run.books.say(format!("cutting off {}", cluster.node(node).address()));
+            cluster.partition(node);
+            sleep(Duration::from_secs(run.pick(3, 8)));
+            run.books.say("healing");
+            cluster.heal(node);
+            run.flow_for(Duration::from_secs(run.pick(1, 3)))
+        })?;
+    }
     run.finish(service)
 }

@@ -51,7 +51,7 @@ pub static DRILLS: &[Drill] = &[
     drill("fast-publisher", Node, Yes, volume::fast_publisher),
     drill("leader-killed", Cluster, Yes, cluster::leader_killed),
     drill("rolling-restart", Cluster, No, cluster::rolling_restart),
-    drill("partition", Cluster, No, cluster::partition),
+    drill("partition", Cluster, Yes, cluster::partition),
     drill("ten-million", Node, No, volume::ten_million),
 ];
 
