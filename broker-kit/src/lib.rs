@@ -33,6 +33,8 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+#[cfg(feature = "admin")]
+pub mod admin;
 mod backoff;
 #[cfg(feature = "blocking")]
 pub mod blocking;
@@ -70,7 +72,7 @@ pub use link::{Login, Role};
 pub use pack::{MalformedPack, Unpacker};
 pub use publisher::{Outgoing, Packing, Publisher, PublisherBuilder, Receipt, WhenFull};
 pub use topology::Topology;
-pub use worker::{WorkQueue, Worker, WorkerBuilder, WorkerStats};
+pub use worker::{Rabbitkit, WorkQueue, Worker, WorkerBuilder, WorkerStats};
 
 use std::time::Duration;
 

@@ -14,6 +14,8 @@ pub struct Topology {
     pub queues: Vec<Queue>,
     /// Added last. One that leads to the empty queue name leads to the server-named queue.
     pub bindings: Vec<Binding>,
+    /// The queues that are left as they are if they exist.
+    lenient: Vec<String>,
 }
 
 impl Topology {
@@ -38,6 +40,12 @@ impl Topology {
             self.queues.push(queue);
         }
         self
+    }
+
+    /// Adds a queue whose arguments apply only if it has to be created.
+    pub(crate) fn queue_unless_present(mut self, queue: Queue) -> Self {
+        self.lenient.push(queue.name.clone());
+        self.queue(queue)
     }
 
     /// Adds a binding.
@@ -66,6 +74,7 @@ impl Topology {
         self.exchanges.extend(other.exchanges);
         self.queues.extend(other.queues);
         self.bindings.extend(other.bindings);
+        self.lenient.extend(other.lenient);
         self
     }
 
@@ -84,6 +93,13 @@ impl Topology {
         let mut queues = Vec::new();
         let mut server_named = String::new();
         for queue in &self.queues {
+            if self.lenient.contains(&queue.name) {
+                let spare = connection.open_channel_with(ChannelMode::Unconfirmed).await?;
+                if let Ok(info) = spare.inspect_queue(&queue.name).await {
+                    queues.push(info);
+                    continue;
+                }
+            }
             let info = channel
                 .declare_queue(queue)
                 .await

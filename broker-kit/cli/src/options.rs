@@ -1,8 +1,15 @@
-//! The options that several subcommands share.
+//! The options, inputs and signals that several subcommands share.
 
+use std::path::Path;
+use std::str::FromStr;
 use std::time::Duration;
 
-use broker_kit::{Broker, BrokerBuilder, secs};
+use anyhow::Context;
+use broker_kit::admin::{AdminError, QueueAdmin};
+use broker_kit::engine::QueueKind;
+use broker_kit::{Broker, BrokerBuilder, Rabbitkit, secs};
+use tokio::fs::File;
+use tokio::io::AsyncRead;
 
 /// Has no `Debug`, since the URL holds a password.
 #[derive(clap::Args)]
@@ -41,4 +48,95 @@ impl Global {
 /// Parses `500ms`, `30s`, `2m` and the like.
 pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
     humantime::parse_duration(text.trim())
+}
+
+/// The work queue that a subcommand is about.
+#[derive(clap::Args)]
+pub struct Target {
+    /// The work queue's name, never that of its DLQ
+    pub queue: String,
+    /// Whose queue names, arguments and headers surround it
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Layout::BrokerKit)]
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Layout {
+    BrokerKit,
+    Rabbitkit,
+}
+
+impl Target {
+    pub fn admin(&self, broker: &Broker) -> Result<QueueAdmin, AdminError> {
+        match self.layout {
+            Layout::BrokerKit => QueueAdmin::new(broker, &self.queue),
+            Layout::Rabbitkit => QueueAdmin::new(broker, Rabbitkit::queue(&self.queue)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum QueueType {
+    Quorum,
+    Classic,
+}
+
+impl From<QueueType> for QueueKind {
+    fn from(choice: QueueType) -> Self {
+        match choice {
+            QueueType::Quorum => Self::Quorum,
+            QueueType::Classic => Self::Classic,
+        }
+    }
+}
+
+/// The delays before each retry.
+#[derive(Clone)]
+pub struct Ladder(pub Vec<Duration>);
+
+impl FromStr for Ladder {
+    type Err = humantime::DurationError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim() {
+            "" | "none" => Ok(Self(Vec::new())),
+            delays => delays.split(',').map(duration).collect::<Result<_, _>>().map(Self),
+        }
+    }
+}
+
+/// Parses `NAME=VALUE`.
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write it as NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
+
+/// Opens a file, or standard input for none or `-`.
+pub async fn input(path: Option<&Path>) -> anyhow::Result<Box<dyn AsyncRead + Unpin>> {
+    Ok(match path.filter(|path| *path != Path::new("-")) {
+        Some(path) => Box::new(File::open(path).await.with_context(|| format!("cannot open {path:?}"))?),
+        None => Box::new(tokio::io::stdin()),
+    })
+}
+
+/// Listens for Ctrl-C and SIGTERM from now on. The first resolves the future, and a second one
+/// ends the program.
+pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    #[cfg(unix)]
+    let mut signalled = {
+        use tokio::signal::unix::{SignalKind, signal};
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        async move || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+    };
+    #[cfg(not(unix))]
+    let signalled = async || _ = tokio::signal::ctrl_c().await;
+
+    let (first, heard) = tokio::sync::oneshot::channel();
+    tokio::spawn(async move {
+        signalled().await;
+        let _ = first.send(());
+        signalled().await;
+        std::process::exit(130)
+    });
+    Ok(async { _ = heard.await })
 }

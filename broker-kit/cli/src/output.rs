@@ -4,8 +4,10 @@ use std::fmt::{self, Display, Write as _};
 use std::io::{self, Write};
 
 use broker_kit::Error;
+use broker_kit::admin::AdminError;
 use broker_kit::engine::{Error as AmqpError, ReplyCode};
 use indicatif::{ProgressBar, ProgressStyle};
+use tracing_subscriber::filter::LevelFilter;
 
 use crate::options::Global;
 
@@ -47,9 +49,22 @@ pub fn report(global: &Global, json: &serde_json::Value, text: impl Display) -> 
     writeln!(out, "{line}")
 }
 
+/// Reports that one part of a longer job failed: in JSON with the results, and otherwise as a note.
+pub fn report_failure(global: &Global, bar: &ProgressBar, json: &serde_json::Value, text: impl Display) {
+    bar.suspend(|| match global.json {
+        true => _ = report(global, json, text),
+        false => note(text),
+    });
+}
+
 /// Tells the user something on standard error, on one line.
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", Safe(text));
+}
+
+/// Logs what the kit reports, from `level` up, to standard error.
+pub fn log(level: LevelFilter) {
+    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level).init();
 }
 
 /// A bar on standard error, which draws only at a terminal and goes when it is dropped.
@@ -75,7 +90,7 @@ pub fn print_error(error: &anyhow::Error) {
         }
     }
     note(format_args!("error: {}", without_logins(&text)));
-    if let Some(fix) = error.chain().find_map(|cause| fix(cause.downcast_ref()?)) {
+    if let Some(fix) = error.chain().find_map(|cause| cause.downcast_ref().and_then(fix).or_else(|| admin_fix(cause.downcast_ref()?))) {
         note(format_args!("hint: {fix}"));
     }
 }
@@ -99,6 +114,19 @@ fn without_logins(text: &str) -> String {
         .map(|line| hide(line).unwrap_or_else(|| line.into()))
         .collect::<Vec<_>>()
         .join("\n")
+}
+
+fn admin_fix(error: &AdminError) -> Option<&'static str> {
+    Some(match error {
+        AdminError::NoQueue(name) if name.ends_with(".dlq.dlq") => "name the work queue, without .dlq",
+        AdminError::NoQueue(_) => "check the name and the URL's virtual host; a worker declares its queues when it starts",
+        AdminError::NoExchange(_) => "check the name and the URL's virtual host; `work --bind` declares an exchange",
+        AdminError::OtherLayout { .. } => "--layout rabbitkit goes through the default exchange, and suits any QUEUE with a QUEUE.dlq",
+        AdminError::DeliveryLimit { .. } | AdminError::UnknownDeliveryLimit { .. } => {
+            "`dlq replay` without a filter is safe; to read it all the same, as when a policy lifts the limit, pass --ignore-delivery-limit"
+        }
+        _ => return None,
+    })
 }
 
 fn fix(error: &Error) -> Option<&'static str> {

@@ -28,7 +28,7 @@ use crate::{
     secs, threads,
 };
 
-const DEFAULT_LADDER: [Duration; 4] = [secs(5), secs(30), secs(120), secs(600)];
+pub(crate) const DEFAULT_LADDER: [Duration; 4] = [secs(5), secs(30), secs(120), secs(600)];
 
 const DEFAULT_CONCURRENCY: u16 = 50;
 

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::history::{Failed, copy_properties};
 use super::layout::Step;
 use super::ticket::Ticket;
-use super::{History, Shared, count};
+use super::{Shared, count};
 use crate::backoff::Backoff;
 use crate::publisher::keep_attached;
 use crate::{Event, PublishError, Topology, lock, millis};
@@ -187,8 +187,7 @@ async fn send_until_taken(
     failed: Option<Failed>,
 ) -> Settlement {
     let (layout, copier) = (&worker.origin.layout, &worker.copier);
-    let headers = History::of(message, layout).copy_headers(&message.properties(), failed.as_ref());
-    let routing_key = step.routing_key();
+    let (routing_key, headers) = layout.copy_of(message, step, failed.as_ref());
     let copy = Publish::new(layout.exchange().unwrap_or_default(), &routing_key, message.body())
         .properties(copy_properties(message.properties(), &headers));
 

@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 
 use amqp_engine::{DeliveryMode, Message, Properties, ShortStr, Table, Value};
 
-use super::Layout;
+use super::{Layout, rabbitkit};
 
 const PREFIX: &str = "x-broker-kit-";
 const FAILURES: &str = "x-broker-kit-failures";
@@ -19,11 +19,59 @@ const EXPIRATION: &str = "x-broker-kit-expiration";
 const USER_ID: &str = "x-broker-kit-user-id";
 const CC: &str = "x-broker-kit-cc";
 
+pub(super) const NAMES: Names = Names {
+    failures: FAILURES,
+    exchange: EXCHANGE,
+    routing_key: ROUTING_KEY,
+    error: ERROR,
+    first_failed_at: FIRST_FAILED_AT,
+    last_failed_at: LAST_FAILED_AT,
+    others: &[],
+};
+
 /// Keeps a copy's headers well inside one frame, and a log line readable.
 const MAX_ERROR_BYTES: usize = 1024;
 
 /// Far past any ladder, and far from overflow.
 const MAX_FAILURES: i64 = 1_000_000;
+
+/// The headers that one layout keeps its record in.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Names {
+    pub(super) failures: &'static str,
+    pub(super) exchange: &'static str,
+    pub(super) routing_key: &'static str,
+    pub(super) error: &'static str,
+    pub(super) first_failed_at: &'static str,
+    pub(super) last_failed_at: &'static str,
+    pub(super) others: &'static [&'static str],
+}
+
+impl Names {
+    pub(super) fn contains(&self, key: ShortStr<'_>) -> bool {
+        [
+            self.failures,
+            self.exchange,
+            self.routing_key,
+            self.error,
+            self.first_failed_at,
+            self.last_failed_at,
+        ]
+        .iter()
+        .chain(self.others)
+        .any(|name| key == *name)
+    }
+
+    pub(crate) fn record_route(
+        &self,
+        headers: &mut Table,
+        exchange: ShortStr<'_>,
+        routing_key: ShortStr<'_>,
+    ) {
+        headers.insert(self.exchange, exchange);
+        headers.insert(self.routing_key, routing_key);
+    }
+}
 
 /// Where a message first came from, and how often it has failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,43 +87,47 @@ impl<'a> History<'a> {
     /// A record counts only on a delivery from the queue's own exchange, which producers have no
     /// business writing to. Elsewhere anyone could have set these headers.
     pub(crate) fn of(message: &'a Message, layout: &Layout) -> Self {
-        let (exchange, routing_key) = (message.exchange(), message.routing_key());
-        if layout.exchange().is_none_or(|own| exchange != own) {
+        let route = (message.exchange(), message.routing_key());
+        let is_believed = layout.exchange().is_some_and(|own| route.0 == own);
+        Self::read(&message.properties(), route, is_believed.then(|| layout.names()))
+    }
+
+    /// Reads the headers in `names`, if any are believed, of a message that came by `route`.
+    pub(super) fn read(
+        properties: &Properties<'a>,
+        (exchange, routing_key): (ShortStr<'a>, ShortStr<'a>),
+        names: Option<&Names>,
+    ) -> Self {
+        let Some(names) = names else {
             return Self { exchange, routing_key, failures: 0, trusted: false };
-        }
-        let properties = message.properties();
+        };
         let text = |key| properties.header(key).and_then(Value::as_bytes).map(ShortStr::from);
-        let failures = properties.header(FAILURES).and_then(Value::as_i64).unwrap_or(0);
+        let failures = properties.header(names.failures).and_then(Value::as_i64).unwrap_or(0);
         Self {
-            exchange: text(EXCHANGE).unwrap_or(exchange),
-            routing_key: text(ROUTING_KEY).unwrap_or(routing_key),
+            exchange: text(names.exchange).unwrap_or(exchange),
+            routing_key: text(names.routing_key).unwrap_or(routing_key),
             failures: failures.clamp(0, MAX_FAILURES) as u32,
             trusted: true,
         }
     }
 
-    /// The headers of a copy of the message that this is the history of.
-    pub(super) fn copy_headers(&self, original: &Properties<'_>, failed: Option<&Failed>) -> Table {
+    /// What a copy takes over of the original's headers, in either layout.
+    pub(super) fn carried_headers(&self, original: &Properties<'_>) -> Table {
         let mut headers = Table::from(original.headers.unwrap_or_default());
         headers.retain(|key| {
-            let is_forged = !self.trusted
-                && key.as_bytes().starts_with(PREFIX.as_bytes())
-                && key != crate::pack::ITEMS_HEADER;
+            let is_ours =
+                key.as_bytes().starts_with(PREFIX.as_bytes()) && key != crate::pack::ITEMS_HEADER;
+            let is_forged = !self.trusted && (is_ours || rabbitkit::NAMES.contains(key));
             !is_forged && !is_the_brokers(key)
         });
+        set_hazards_aside(original, &mut headers);
+        headers
+    }
 
-        // Left in place, these would shorten the delay, close our channel, or route the copy twice.
-        let moved = [
-            (EXPIRATION, original.expiration.map(Value::from)),
-            (USER_ID, original.user_id.map(Value::from)),
-            (CC, original.header("CC")),
-        ];
-        for (key, value) in moved {
-            value.into_iter().for_each(|value| headers.insert(key, value));
-        }
-
-        headers.insert(EXCHANGE, self.exchange);
-        headers.insert(ROUTING_KEY, self.routing_key);
+    /// The headers of a copy of the message that this is the history of.
+    pub(super) fn copy_headers(&self, original: &Properties<'_>, failed: Option<&Failed>) -> Table {
+        let mut headers = self.carried_headers(original);
+        NAMES.record_route(&mut headers, self.exchange, self.routing_key);
         if let Some(failed) = failed {
             headers.insert(FAILURES, i64::from(self.failures) + i64::from(failed.tries));
             headers.insert(ERROR, &failed.reason);
@@ -88,8 +140,20 @@ impl<'a> History<'a> {
     }
 }
 
+/// Left in place, these would shorten the delay, close our channel, or route the copy twice.
+pub(crate) fn set_hazards_aside(original: &Properties<'_>, headers: &mut Table) {
+    let moved = [
+        (EXPIRATION, original.expiration.map(Value::from)),
+        (USER_ID, original.user_id.map(Value::from)),
+        (CC, original.header("CC")),
+    ];
+    for (key, value) in moved {
+        value.into_iter().for_each(|value| headers.insert(key, value));
+    }
+}
+
 /// The properties of a copy, around its `headers`.
-pub(super) fn copy_properties<'a>(original: Properties<'a>, headers: &'a Table) -> Properties<'a> {
+pub(crate) fn copy_properties<'a>(original: Properties<'a>, headers: &'a Table) -> Properties<'a> {
     Properties {
         headers: Some(headers.view()),
         delivery_mode: Some(DeliveryMode::PERSISTENT),
@@ -104,9 +168,9 @@ pub(super) fn copy_properties<'a>(original: Properties<'a>, headers: &'a Table) 
 pub(super) struct Failed {
     pub(super) reason: String,
     /// Seconds since 1970.
-    at: u64,
+    pub(super) at: u64,
     /// How many tries failed since the message was delivered.
-    tries: u32,
+    pub(super) tries: u32,
 }
 
 impl Failed {

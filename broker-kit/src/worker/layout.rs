@@ -7,12 +7,15 @@
 //! ```
 //!
 //! These names and arguments are stored in users' brokers. Changing one needs a migration.
+//! The other layout is in [`rabbitkit`].
 
 use std::time::Duration;
 
-use amqp_engine::{Binding, Exchange, Queue, QueueKind};
+use amqp_engine::{Binding, Exchange, Message, Queue, QueueKind, Table};
 
-use super::WorkQueue;
+use super::history::{self, Failed, Names};
+use super::queue::Scheme;
+use super::{History, WorkQueue, rabbitkit};
 use crate::{Error, FailureKind, Topology, millis, secs};
 
 /// The longest TTL that RabbitMQ takes: ten years.
@@ -24,14 +27,14 @@ const DELIVERY_LIMIT: i32 = 20;
 #[derive(Debug, Clone)]
 pub(crate) struct Layout {
     queue: WorkQueue,
-    /// `Q.dlx`, unless the queue is too short-lived to have one.
+    /// `Q.dlx` or rabbitkit's default exchange, unless the queue is too short-lived to have one.
     exchange: Option<String>,
     ladder: Vec<Duration>,
 }
 
 /// Where a copy goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Step {
+pub(crate) enum Step {
     /// Back into the work queue, at once.
     Return,
     Retry(Duration),
@@ -53,7 +56,16 @@ impl Layout {
             return Err(Error::setting("queue", "the name is empty"));
         }
         queue.check_options()?;
-        let exchange = queue.is_durable().then(|| format!("{}.dlx", queue.0.name));
+        let exchange = match queue.1 {
+            Scheme::Own => queue.is_durable().then(|| format!("{}.dlx", queue.0.name)),
+            Scheme::Rabbitkit(_) if queue.is_durable() => Some(String::new()),
+            Scheme::Rabbitkit(_) => {
+                return Err(Error::setting(
+                    "queue",
+                    "rabbitkit's layout needs a named, durable queue",
+                ));
+            }
+        };
         let ladder = ladder.iter().map(|delay| millis(delay.as_millis() as u64)).collect();
         let layout = Self { queue, exchange, ladder };
 
@@ -78,12 +90,12 @@ impl Layout {
         &self.queue.0.name
     }
 
-    pub(super) fn work_queue(&self) -> &WorkQueue {
+    pub(crate) fn work_queue(&self) -> &WorkQueue {
         &self.queue
     }
 
     /// The exchange that copies go to and retries come from.
-    pub(super) fn exchange(&self) -> Option<&str> {
+    pub(crate) fn exchange(&self) -> Option<&str> {
         self.exchange.as_deref()
     }
 
@@ -95,8 +107,54 @@ impl Layout {
         }
     }
 
-    /// Everything to declare, the work queue first.
-    pub(super) fn topology(&self) -> Topology {
+    /// The headers that copies keep their record in.
+    pub(crate) fn names(&self) -> &'static Names {
+        match self.queue.1 {
+            Scheme::Own => &history::NAMES,
+            Scheme::Rabbitkit(_) => &rabbitkit::NAMES,
+        }
+    }
+
+    /// The key on [`exchange`](Self::exchange) for `step`, after `earlier` failures.
+    pub(crate) fn routing_key(&self, step: Step, earlier: u32) -> String {
+        match self.queue.1 {
+            Scheme::Own => step.routing_key(),
+            Scheme::Rabbitkit(_) => rabbitkit::queue_name(self.queue(), step, earlier),
+        }
+    }
+
+    /// The routing key and the headers of a copy of `message`.
+    pub(super) fn copy_of(
+        &self,
+        message: &Message,
+        step: Step,
+        failed: Option<&Failed>,
+    ) -> (String, Table) {
+        let (history, original) = (History::of(message, self), message.properties());
+        let routing_key = self.routing_key(step, history.failures);
+        if self.queue.1 == Scheme::Own {
+            return (routing_key, history.copy_headers(&original, failed));
+        }
+        let mut headers = history.carried_headers(&original);
+        self.names().record_route(&mut headers, history.exchange, history.routing_key);
+        if let Some(failed) = failed {
+            rabbitkit::record_failure(
+                &mut headers,
+                self.queue(),
+                &self.ladder,
+                step,
+                history.failures,
+                failed,
+            );
+        }
+        (routing_key, headers)
+    }
+
+    /// Everything to declare: the work queue, the DLQ, and then the delay queues.
+    pub(crate) fn topology(&self) -> Topology {
+        if let Scheme::Rabbitkit(kinds) = self.queue.1 {
+            return rabbitkit::topology(&self.queue.0, kinds, &self.ladder);
+        }
         let Some(exchange) = self.exchange() else {
             return Topology::new().queue(self.queue.0.clone());
         };
@@ -142,11 +200,14 @@ impl Layout {
                 safely(dead_letters(queue, Step::Return))
                     .argument("x-message-ttl", delay.as_millis() as i64)
             }
-            // Without a limit of its own, RabbitMQ 4 drops a message that was peeked at 20 times.
-            Step::Dead => Queue::quorum(format!("{}.dlq", self.queue()))
-                .argument("x-delivery-limit", i32::MAX),
+            Step::Dead => dead_letter_queue(self.queue()),
         }
     }
+}
+
+/// Without a limit of its own, RabbitMQ 4 drops a message that was peeked at 20 times.
+pub(crate) fn dead_letter_queue(queue: &str) -> Queue {
+    Queue::quorum(format!("{queue}.dlq")).argument("x-delivery-limit", i32::MAX)
 }
 
 impl Step {

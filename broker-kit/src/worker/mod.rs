@@ -18,6 +18,9 @@ mod order;
 mod pause;
 mod pool;
 mod queue;
+mod rabbitkit;
+#[cfg(feature = "admin")]
+mod record;
 mod runner;
 mod server_named;
 mod slot;
@@ -42,6 +45,14 @@ use self::pool::Pool;
 pub use self::queue::WorkQueue;
 #[cfg(feature = "testing")]
 pub(crate) use self::trial::Trial;
+pub use self::rabbitkit::Rabbitkit;
+#[cfg(feature = "admin")]
+pub(crate) use self::{
+    builder::DEFAULT_LADDER,
+    history::{copy_properties, set_hazards_aside},
+    layout::{Step, dead_letter_queue},
+    record::Record,
+};
 use crate::broker::{Core, Deadlines};
 use crate::handler::Origin;
 use crate::middleware::Control;

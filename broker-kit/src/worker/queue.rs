@@ -19,13 +19,20 @@ use crate::Error;
 /// exclusive or auto-delete one has neither: its failures are retried in place, and then logged
 /// and dropped.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct WorkQueue(pub(super) Queue);
+pub struct WorkQueue(pub(super) Queue, pub(super) Scheme);
+
+/// Whose names, arguments and headers surround the queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scheme {
+    Own,
+    Rabbitkit(super::rabbitkit::Kinds),
+}
 
 impl WorkQueue {
     /// A queue that the broker names, and deletes when the worker stops or loses its connection.
     /// See [`Broker::subscribe`](crate::Broker::subscribe).
     pub fn temporary() -> Self {
-        Self(Queue::server_named().auto_delete())
+        Queue::server_named().auto_delete().into()
     }
 
     pub(super) fn is_durable(&self) -> bool {
@@ -61,13 +68,13 @@ impl WorkQueue {
 
 impl From<Queue> for WorkQueue {
     fn from(queue: Queue) -> Self {
-        Self(queue)
+        Self(queue, Scheme::Own)
     }
 }
 
 impl From<String> for WorkQueue {
     fn from(name: String) -> Self {
-        Self(Queue::quorum(name))
+        Queue::quorum(name).into()
     }
 }
 

@@ -1,0 +1,113 @@
+//! A work queue with the queues around it.
+
+use std::time::Duration;
+
+use super::scan::{Risk, Scan};
+use super::{AdminError, Browser, Replay, Selection};
+use super::{exchange_exists, inspect_queue, require_queue, spare_channel};
+use crate::worker::{DEFAULT_LADDER, Layout, dead_letter_queue};
+use crate::{Broker, WorkQueue};
+
+/// Operates a work queue, its delay queues and its dead-letter queue. It creates none of them.
+#[derive(Debug, Clone)]
+pub struct QueueAdmin {
+    pub(super) broker: Broker,
+    pub(super) layout: Layout,
+    pub(super) risk: Risk,
+}
+
+/// One queue's counts. A pack counts as one message.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueStatus {
+    /// Its name.
+    pub name: String,
+    /// What it is for.
+    pub role: QueueRole,
+    /// Its ready messages and its consumers, or `None` if it is missing.
+    pub counts: Option<amqp_engine::QueueInfo>,
+}
+
+/// What a queue is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum QueueRole {
+    /// Workers consume it.
+    Work,
+    /// Failed messages wait in it for their next try.
+    Delay,
+    /// It keeps the messages that failed for good.
+    DeadLetter,
+}
+
+impl QueueAdmin {
+    /// For the work queue that a [worker](Broker::worker) would be given, with the default ladder.
+    pub fn new(broker: &Broker, queue: impl Into<WorkQueue>) -> Result<Self, AdminError> {
+        let layout = Layout::new(queue.into(), &DEFAULT_LADDER)?;
+        Ok(Self { broker: broker.clone(), layout, risk: Risk::Refused })
+    }
+
+    /// Names the worker's [ladder](crate::WorkerBuilder::retry), which [`status`](Self::status)
+    /// needs to find the delay queues.
+    pub fn retry(self, delays: &[Duration]) -> Result<Self, AdminError> {
+        Ok(Self { layout: Layout::new(self.layout.work_queue().clone(), delays)?, ..self })
+    }
+
+    /// Reads a DLQ even if it has a delivery limit, for when a policy lifts that. Otherwise each
+    /// read brings its messages one step closer to being dropped.
+    #[must_use]
+    pub fn danger_ignore_delivery_limit(self) -> Self {
+        Self { risk: Risk::Accepted, ..self }
+    }
+
+    /// The name of the dead-letter queue.
+    pub fn dlq(&self) -> String {
+        dead_letter_queue(self.layout.queue()).name
+    }
+
+    /// The counts of the work queue, each delay queue and the DLQ, in that order.
+    pub async fn status(&self) -> Result<Vec<QueueStatus>, AdminError> {
+        let (work, dlq) = (self.layout.queue(), self.dlq());
+        let counts = Some(require_queue(&self.broker, work).await?);
+        let mut all = vec![QueueStatus { name: work.into(), role: QueueRole::Work, counts }];
+
+        let names = self.layout.topology().queues.into_iter().map(|queue| queue.name);
+        let delays = names.filter(|name| name != work && *name != dlq);
+        let others = delays.map(|name| (name, QueueRole::Delay));
+        for (name, role) in others.chain([(dlq.clone(), QueueRole::DeadLetter)]).collect::<Vec<_>>() {
+            let counts = inspect_queue(&self.broker, &name).await?;
+            all.push(QueueStatus { name, role, counts });
+        }
+        Ok(all)
+    }
+
+    /// How many messages wait in the DLQ.
+    pub async fn dead_letters(&self) -> Result<u64, AdminError> {
+        Ok(require_queue(&self.broker, &self.dlq()).await?.messages.into())
+    }
+
+    /// Reads dead letters and removes none. It refuses a DLQ that counts such reads toward a
+    /// delivery limit, as far as AMQP shows that: a limit set by a policy is invisible.
+    pub async fn browse(&self, selection: Selection) -> Result<Browser, AdminError> {
+        Ok(Browser::new(Scan::looking(self, selection).await?))
+    }
+
+    /// Returns dead letters to the work queue, and to no other.
+    pub fn replay(&self, selection: Selection) -> Replay {
+        Replay::new(self.clone(), selection)
+    }
+
+    /// Deletes the dead letters for good, and says how many there were.
+    pub async fn purge(&self) -> Result<u64, AdminError> {
+        self.dead_letters().await?;
+        Ok(spare_channel(&self.broker).await?.purge_queue(&self.dlq()).await?.into())
+    }
+
+    /// The exchange that leads to the work queue and to the DLQ.
+    pub(super) async fn exchange(&self) -> Result<&str, AdminError> {
+        let exchange = self.layout.exchange().unwrap_or_default();
+        match exchange_exists(&self.broker, exchange).await? {
+            true => Ok(exchange),
+            false => Err(AdminError::OtherLayout { queue: self.layout.queue().into(), exchange: exchange.into() }),
+        }
+    }
+}
