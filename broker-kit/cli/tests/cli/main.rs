@@ -1,0 +1,13 @@
+//! The real binary against a real broker.
+#![cfg(unix)]
+
+mod dlq_files;
+mod dlq_peek;
+mod dlq_replay;
+mod load;
+mod pika;
+mod publish;
+mod rabbitkit;
+mod support;
+mod usage;
+mod work;
