@@ -107,14 +107,19 @@ impl FromStr for Ladder {
 
 /// Parses `NAME=VALUE`.
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write it as NAME=VALUE")?;
+    let (name, value) = text
+        .split_once('=')
+        .filter(|(name, _)| !name.is_empty())
+        .ok_or("write it as NAME=VALUE")?;
     Ok((name.into(), value.into()))
 }
 
 /// Opens a file, or standard input for none or `-`.
 pub async fn input(path: Option<&Path>) -> anyhow::Result<Box<dyn AsyncRead + Unpin>> {
     Ok(match path.filter(|path| *path != Path::new("-")) {
-        Some(path) => Box::new(File::open(path).await.with_context(|| format!("cannot open {path:?}"))?),
+        Some(path) => {
+            Box::new(File::open(path).await.with_context(|| format!("cannot open {path:?}"))?)
+        }
         None => Box::new(tokio::io::stdin()),
     })
 }
@@ -125,7 +130,8 @@ pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
     #[cfg(unix)]
     let mut signalled = {
         use tokio::signal::unix::{SignalKind, signal};
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         async move || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
     };
     #[cfg(not(unix))]

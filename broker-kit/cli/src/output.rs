@@ -50,7 +50,12 @@ pub fn report(global: &Global, json: &serde_json::Value, text: impl Display) -> 
 }
 
 /// Reports that one part of a longer job failed: in JSON with the results, and otherwise as a note.
-pub fn report_failure(global: &Global, bar: &ProgressBar, json: &serde_json::Value, text: impl Display) {
+pub fn report_failure(
+    global: &Global,
+    bar: &ProgressBar,
+    json: &serde_json::Value,
+    text: impl Display,
+) {
     bar.suspend(|| match global.json {
         true => _ = report(global, json, text),
         false => note(text),
@@ -64,7 +69,11 @@ pub fn note(text: impl Display) {
 
 /// Logs what the kit reports, from `level` up, to standard error.
 pub fn log(level: LevelFilter) {
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level).init();
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .with_max_level(level)
+        .init();
 }
 
 /// A bar on standard error, which draws only at a terminal and goes when it is dropped.
@@ -90,7 +99,9 @@ pub fn print_error(error: &anyhow::Error) {
         }
     }
     note(format_args!("error: {}", without_logins(&text)));
-    if let Some(fix) = error.chain().find_map(|cause| cause.downcast_ref().and_then(fix).or_else(|| admin_fix(cause.downcast_ref()?))) {
+    if let Some(fix) = error.chain().find_map(|cause| {
+        cause.downcast_ref().and_then(fix).or_else(|| admin_fix(cause.downcast_ref()?))
+    }) {
         note(format_args!("hint: {fix}"));
     }
 }
@@ -118,10 +129,18 @@ fn without_logins(text: &str) -> String {
 
 fn admin_fix(error: &AdminError) -> Option<&'static str> {
     Some(match error {
-        AdminError::NoQueue(name) if name.ends_with(".dlq.dlq") => "name the work queue, without .dlq",
-        AdminError::NoQueue(_) => "check the name and the URL's virtual host; a worker declares its queues when it starts",
-        AdminError::NoExchange(_) => "check the name and the URL's virtual host; `work --bind` declares an exchange",
-        AdminError::OtherLayout { .. } => "--layout rabbitkit goes through the default exchange, and suits any QUEUE with a QUEUE.dlq",
+        AdminError::NoQueue(name) if name.ends_with(".dlq.dlq") => {
+            "name the work queue, without .dlq"
+        }
+        AdminError::NoQueue(_) => {
+            "check the name and the URL's virtual host; a worker declares its queues when it starts"
+        }
+        AdminError::NoExchange(_) => {
+            "check the name and the URL's virtual host; `work --bind` declares an exchange"
+        }
+        AdminError::OtherLayout { .. } => {
+            "--layout rabbitkit goes through the default exchange, and suits any QUEUE with a QUEUE.dlq"
+        }
         AdminError::DeliveryLimit { .. } | AdminError::UnknownDeliveryLimit { .. } => {
             "`dlq replay` without a filter is safe; to read it all the same, as when a policy lifts the limit, pass --ignore-delivery-limit"
         }

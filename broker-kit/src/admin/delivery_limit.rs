@@ -26,13 +26,18 @@ pub(super) async fn require_none(admin: &QueueAdmin) -> Result<(), AdminError> {
     let mut guess = dead_letter_queue(admin.layout.queue());
     let mut tries = 0;
     loop {
-        let Err(cause) = spare_channel(&admin.broker).await?.declare_queue(&guess).await else { break };
+        let Err(cause) = spare_channel(&admin.broker).await?.declare_queue(&guess).await else {
+            break;
+        };
         tries += 1;
         match cause.close_reason().map(|reason| (reason.code, correct(&mut guess, &reason.text))) {
             Some((ReplyCode::PRECONDITION_FAILED, Some(Lesson::Classic))) => return Ok(()),
-            Some((ReplyCode::PRECONDITION_FAILED, Some(Lesson::Argument))) if tries < MAX_TRIES => {}
+            Some((ReplyCode::PRECONDITION_FAILED, Some(Lesson::Argument))) if tries < MAX_TRIES => {
+            }
             // A user who may only read cannot ask, but the exchange shows whose DLQ this is.
-            Some((ReplyCode::ACCESS_REFUSED, _)) if admin.exchange().await.is_ok_and(|name| !name.is_empty()) => {
+            Some((ReplyCode::ACCESS_REFUSED, _))
+                if admin.exchange().await.is_ok_and(|name| !name.is_empty()) =>
+            {
                 return Ok(());
             }
             Some(_) => return Err(AdminError::UnknownDeliveryLimit { queue: guess.name, cause }),
@@ -40,10 +45,11 @@ pub(super) async fn require_none(admin: &QueueAdmin) -> Result<(), AdminError> {
         }
     }
 
-    let limit = match (guess.arguments.get(LIMIT).and_then(Value::as_i64), is_version_3(admin).await?) {
-        (None, true) | (Some(..0), false) => return Ok(()),
-        (limit, _) => limit.unwrap_or(DEFAULT_LIMIT).max(0),
-    };
+    let limit =
+        match (guess.arguments.get(LIMIT).and_then(Value::as_i64), is_version_3(admin).await?) {
+            (None, true) | (Some(..0), false) => return Ok(()),
+            (limit, _) => limit.unwrap_or(DEFAULT_LIMIT).max(0),
+        };
     match limit {
         OUT_OF_REACH.. => Ok(()),
         _ => Err(AdminError::DeliveryLimit { queue: guess.name, limit }),
@@ -51,9 +57,13 @@ pub(super) async fn require_none(admin: &QueueAdmin) -> Result<(), AdminError> {
 }
 
 async fn is_version_3(admin: &QueueAdmin) -> Result<bool, AdminError> {
-    let connection = admin.broker.0.consuming.establish(|connection| async { Ok(connection) }).await?;
+    let connection =
+        admin.broker.0.consuming.establish(|connection| async { Ok(connection) }).await?;
     let properties = connection.server_properties();
-    Ok(properties.get("version").and_then(Value::as_str).is_some_and(|version| version.starts_with("3.")))
+    Ok(properties
+        .get("version")
+        .and_then(Value::as_str)
+        .is_some_and(|version| version.starts_with("3.")))
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -26,7 +26,9 @@ pub enum AdminError {
         exchange: String,
     },
     /// Looking at the DLQ's messages would bring them closer to being dropped.
-    #[error("{queue:?} drops a message that was read and put back more than {limit} times, so it was not read")]
+    #[error(
+        "{queue:?} drops a message that was read and put back more than {limit} times, so it was not read"
+    )]
     DeliveryLimit {
         /// The DLQ.
         queue: String,
@@ -34,7 +36,9 @@ pub enum AdminError {
         limit: i64,
     },
     /// The broker would not say whether looking at the DLQ's messages is safe.
-    #[error("{queue:?} may drop a message that is read and put back too often, so it was not read ({cause})")]
+    #[error(
+        "{queue:?} may drop a message that is read and put back too often, so it was not read ({cause})"
+    )]
     UnknownDeliveryLimit {
         /// The DLQ.
         queue: String,

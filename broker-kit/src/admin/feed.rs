@@ -49,7 +49,12 @@ impl FeedReport {
         self.failed == 0 && self.cut_short.is_none()
     }
 
-    fn count(&mut self, line: u64, result: &Result<(), PublishError>, observe: &mut impl FnMut(Outcome<'_>)) {
+    fn count(
+        &mut self,
+        line: u64,
+        result: &Result<(), PublishError>,
+        observe: &mut impl FnMut(Outcome<'_>),
+    ) {
         *(if result.is_ok() { &mut self.confirmed } else { &mut self.failed }) += 1;
         observe(Outcome { line, error: result.as_ref().err() });
     }
@@ -57,7 +62,11 @@ impl FeedReport {
 
 impl Feed {
     /// To `exchange`, which is empty for the default one, with `routing_key`.
-    pub fn new(broker: &Broker, exchange: impl Into<String>, routing_key: impl Into<String>) -> Self {
+    pub fn new(
+        broker: &Broker,
+        exchange: impl Into<String>,
+        routing_key: impl Into<String>,
+    ) -> Self {
         Self {
             broker: broker.clone(),
             exchange: exchange.into(),
@@ -110,10 +119,18 @@ impl Feed {
         let publisher = self.publisher().await?;
         let (limit, mut body) = (PublishLimits::default().body_size, Vec::new());
         if input.take(limit as u64 + 1).read_to_end(&mut body).await? > limit {
-            return Err(Error::setting("input", format!("one message holds up to {} MiB", limit >> 20)).into());
+            return Err(Error::setting(
+                "input",
+                format!("one message holds up to {} MiB", limit >> 20),
+            )
+            .into());
         }
         let mut report = FeedReport::default();
-        report.count(1, &publisher.publish(&self.routing_key, self.message(body)).await, &mut observe);
+        report.count(
+            1,
+            &publisher.publish(&self.routing_key, self.message(body)).await,
+            &mut observe,
+        );
         Ok(report)
     }
 
@@ -122,7 +139,8 @@ impl Feed {
         let mut publisher = self.broker.publisher(Exchange::direct(&self.exchange)).attach();
         if self.packs {
             // The exchange may be of any type, and so may route by any of them.
-            let names = self.headers.view().iter().flatten().map(|(name, _)| name.to_string_lossy());
+            let names =
+                self.headers.view().iter().flatten().map(|(name, _)| name.to_string_lossy());
             publisher = publisher.packing(names.fold(Packing::ordered(), Packing::routed_header));
         }
         Ok(publisher.await?)

@@ -34,15 +34,20 @@ impl QueueAdmin {
         observe: impl FnMut(Outcome<'_>),
     ) -> Result<FeedReport, AdminError> {
         self.dead_letters().await?;
-        let (exchange, routing_key) = (self.exchange().await?, &self.layout.routing_key(Step::Dead, 0));
+        let (exchange, routing_key) =
+            (self.exchange().await?, &self.layout.routing_key(Step::Dead, 0));
         let (copies, mut lines) = (&Verbatim::new(&self.broker), Lines::new(input, MAX_LINE_BYTES));
         let send = |under_way: UnderWay<_, _>| async move {
             while let Some(((number, line), room)) = next_line(&mut lines, &under_way).await? {
                 let letter = parse(number, line)?;
                 let headers = self.imported_headers(&letter);
                 let mut copy = Publish::new(exchange, routing_key, letter.body());
-                copy.properties =
-                    Properties { headers: Some(headers.view()), expiration: None, user_id: None, ..letter.properties() };
+                copy.properties = Properties {
+                    headers: Some(headers.view()),
+                    expiration: None,
+                    user_id: None,
+                    ..letter.properties()
+                };
                 room.send((number, copies.send(copy).await));
             }
             Ok(())

@@ -5,7 +5,9 @@
 use std::borrow::Cow;
 use std::time::SystemTime;
 
-use amqp_engine::{Array, Decimal, DeliveryMode, Message, Properties, ShortStr, Table, TableRef, Value};
+use amqp_engine::{
+    Array, Decimal, DeliveryMode, Message, Properties, ShortStr, Table, TableRef, Value,
+};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
@@ -20,7 +22,9 @@ impl DeadLetter {
         let mut headers = Table::from(properties.headers.unwrap_or_default());
         // These count our own reads of the DLQ, and are no part of the message.
         headers.retain(|key| key != "x-delivery-count" && key != "x-acquired-count");
-        let readable = TableRef::validate(headers.view().as_bytes()).ok().filter(|_| headers.view().fault().is_none());
+        let readable = TableRef::validate(headers.view().as_bytes())
+            .ok()
+            .filter(|_| headers.view().fault().is_none());
         let time = |time: SystemTime| humantime::format_rfc3339_seconds(time).to_string();
 
         let line = Line {
@@ -34,7 +38,10 @@ impl DeadLetter {
             }),
             properties: Plain::of(&properties),
             headers: readable.map(entries).unwrap_or_default(),
-            raw_headers: properties.headers.filter(|_| readable.is_none()).map(|raw| raw.as_bytes().into()),
+            raw_headers: properties
+                .headers
+                .filter(|_| readable.is_none())
+                .map(|raw| raw.as_bytes().into()),
             body: self.body()[..].into(),
         };
         serde_json::to_string(&line).expect("a line has no map keys or fallible parts")
@@ -43,15 +50,23 @@ impl DeadLetter {
     pub(super) fn from_json(line: &str) -> Result<Self, String> {
         let line: Line<'_> = serde_json::from_str(line).map_err(|error| {
             let problem = error.to_string();
-            let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
+            let problem =
+                problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
             format!("it is not a whole line of an export: {problem}, at column {}", error.column())
         })?;
         let headers = match &line.raw_headers {
-            Some(raw) => TableRef::validate(&raw.0).map_err(|error| format!("raw_headers: {error}"))?.into(),
+            Some(raw) => {
+                TableRef::validate(&raw.0).map_err(|error| format!("raw_headers: {error}"))?.into()
+            }
             None => table(&line.headers),
         };
         let properties = Properties { headers: Some(headers.view()), ..line.properties.view() };
-        let message = Message::new(&line.exchange.0, &line.routing_key.0, &properties, line.body.0.into_owned().into());
+        let message = Message::new(
+            &line.exchange.0,
+            &line.routing_key.0,
+            &properties,
+            line.body.0.into_owned().into(),
+        );
         message.map(Self).map_err(|error| error.to_string())
     }
 }
@@ -227,7 +242,9 @@ impl TryFrom<Written> for Blob<'_> {
     fn try_from(written: Written) -> Result<Self, String> {
         Ok(Self(Cow::Owned(match written {
             Written::Text(text) => text.into_bytes(),
-            Written::Binary { base64 } => BASE64.decode(base64).map_err(|error| format!("base64: {error}"))?,
+            Written::Binary { base64 } => {
+                BASE64.decode(base64).map_err(|error| format!("base64: {error}"))?
+            }
         })))
     }
 }
@@ -235,7 +252,9 @@ impl TryFrom<Written> for Blob<'_> {
 impl Serialize for Blob<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match std::str::from_utf8(&self.0) {
-            Ok(text) if !text.contains(|c| c == '\0' || is_unescaped_control(c)) => serializer.serialize_str(text),
+            Ok(text) if !text.contains(|c| c == '\0' || is_unescaped_control(c)) => {
+                serializer.serialize_str(text)
+            }
             _ => Written::Binary { base64: BASE64.encode(&self.0) }.serialize(serializer),
         }
     }

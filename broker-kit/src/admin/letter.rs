@@ -106,10 +106,17 @@ impl Selection {
 
     pub(super) fn matches(&self, letter: &DeadLetter) -> bool {
         let is_named = |message: &Message| {
-            message.properties().message_id.is_some_and(|id| self.ids.iter().any(|named| id == named))
+            message
+                .properties()
+                .message_id
+                .is_some_and(|id| self.ids.iter().any(|named| id == named))
         };
-        let has_id = || is_named(&letter.0) || letter.items().is_some_and(|mut items| items.any(|item| is_named(&item)));
-        let has_error = |text: &String| letter.error().is_some_and(|error| error.to_lowercase().contains(text));
+        let has_id = || {
+            is_named(&letter.0)
+                || letter.items().is_some_and(|mut items| items.any(|item| is_named(&item)))
+        };
+        let has_error =
+            |text: &String| letter.error().is_some_and(|error| error.to_lowercase().contains(text));
         (self.ids.is_empty() || has_id()) && self.error.as_ref().is_none_or(has_error)
     }
 }
@@ -133,7 +140,8 @@ impl ErrorSummary {
 
     /// Each error with its count, the most frequent first.
     pub fn counts(&self) -> Vec<(&str, u64)> {
-        let mut counts: Vec<_> = self.0.iter().map(|(error, count)| (error.as_str(), *count)).collect();
+        let mut counts: Vec<_> =
+            self.0.iter().map(|(error, count)| (error.as_str(), *count)).collect();
         counts.sort_unstable_by_key(|&(error, count)| (std::cmp::Reverse(count), error));
         counts
     }

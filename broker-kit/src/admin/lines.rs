@@ -38,7 +38,9 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         // UTF-16 without a byte order mark is valid UTF-8, but full of NULs.
         match std::str::from_utf8(&self.line) {
             Ok(text) if !text.contains('\0') => Ok(Some((self.number, text))),
-            _ => Err(self.problem("it is not UTF-8 text; convert the input, as with `iconv -f UTF-16 -t UTF-8`")),
+            _ => Err(self.problem(
+                "it is not UTF-8 text; convert the input, as with `iconv -f UTF-16 -t UTF-8`",
+            )),
         }
     }
 

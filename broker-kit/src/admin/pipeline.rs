@@ -48,7 +48,11 @@ where
         while let Some((tag, sent)) = receiver.recv().await {
             let outcome = async { sent?.await }.await;
             // Each further message would wait out its own deadline.
-            if let Err(PublishError::Unknown(_) | PublishError::NotSent(AmqpError::Timeout(_) | AmqpError::Closed)) = outcome {
+            if let Err(
+                PublishError::Unknown(_)
+                | PublishError::NotSent(AmqpError::Timeout(_) | AmqpError::Closed),
+            ) = outcome
+            {
                 receiver.close();
             }
             settle(tag, outcome);

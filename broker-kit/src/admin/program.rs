@@ -49,10 +49,16 @@ pub struct Program {
 
 impl Program {
     /// Fails if there is no such program, which would otherwise fail every message.
-    pub fn new(name: impl Into<OsString>, arguments: impl IntoIterator<Item: Into<OsString>>) -> Result<Self, Error> {
+    pub fn new(
+        name: impl Into<OsString>,
+        arguments: impl IntoIterator<Item: Into<OsString>>,
+    ) -> Result<Self, Error> {
         let name = name.into();
         if !can_run(&name) {
-            return Err(Error::setting("command", format!("{name:?} is not an executable file, or is not on the PATH")));
+            return Err(Error::setting(
+                "command",
+                format!("{name:?} is not an executable file, or is not on the PATH"),
+            ));
         }
         Ok(Self { name, arguments: arguments.into_iter().map(Into::into).collect() })
     }
@@ -61,12 +67,17 @@ impl Program {
     /// as at a time-out, the program is killed with all that it started.
     pub async fn run(&self, message: &Message) -> Result<(), Failure> {
         let mut command = Command::new(&self.name);
-        command.args(&self.arguments).stdin(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        command
+            .args(&self.arguments)
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
         describe(message, &mut command);
         // Ctrl-C reaches the terminal's whole group, and must not fail the messages that it drains.
         #[cfg(unix)]
         command.process_group(0);
-        let cannot_run = |cause: io::Error| Failure::transient(format!("cannot run {:?}: {cause}", self.name));
+        let cannot_run =
+            |cause: io::Error| Failure::transient(format!("cannot run {:?}: {cause}", self.name));
         let mut child = Group(command.spawn().map_err(cannot_run)?);
 
         let (stdin, stderr) = (child.0.stdin.take(), child.0.stderr.take());
@@ -116,8 +127,9 @@ impl Drop for Group {
 #[cfg(unix)]
 fn can_run(name: &OsStr) -> bool {
     use std::os::unix::fs::PermissionsExt;
-    let is_executable =
-        |path: &Path| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    let is_executable = |path: &Path| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
     if name.as_encoded_bytes().contains(&b'/') {
         return is_executable(name.as_ref());
     }
@@ -173,21 +185,30 @@ fn describe(message: &Message, command: &mut Command) {
     ];
     // What this process inherited must not pass for the message's.
     let inherited = std::env::vars_os().map(|(name, _)| name);
-    for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(HEADER_PREFIX.as_bytes())) {
+    for name in
+        inherited.filter(|name| name.as_encoded_bytes().starts_with(HEADER_PREFIX.as_bytes()))
+    {
         command.env_remove(name);
     }
 
     let headers = properties.headers.and_then(|table| TableRef::validate(table.as_bytes()).ok());
     let headers = headers.unwrap_or_default().iter().flatten().map(|(name, value)| {
-        let letter = |byte: &u8| if byte.is_ascii_alphanumeric() { char::from(byte.to_ascii_uppercase()) } else { '_' };
+        let letter = |byte: &u8| {
+            if byte.is_ascii_alphanumeric() { char::from(byte.to_ascii_uppercase()) } else { '_' }
+        };
         let value = match plain(value) {
             serde_json::Value::String(text) => text,
             other => other.to_string(),
         };
         (HEADER_PREFIX.chars().chain(name.as_bytes().iter().map(letter)).collect(), Some(value))
     });
-    for (name, value) in fixed.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(headers) {
-        match value.map(|value| value.replace('\0', "\u{fffd}")).filter(|value| value.len() <= MAX_VARIABLE_BYTES) {
+    for (name, value) in
+        fixed.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(headers)
+    {
+        match value
+            .map(|value| value.replace('\0', "\u{fffd}"))
+            .filter(|value| value.len() <= MAX_VARIABLE_BYTES)
+        {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
         };
@@ -200,10 +221,16 @@ fn plain(value: Value<'_>) -> serde_json::Value {
         Value::Bool(truth) => truth.into(),
         Value::F32(number) => number.into(),
         Value::F64(number) => number.into(),
-        Value::Decimal(number) => (f64::from(number.value) / 10f64.powi(number.scale.into())).into(),
+        Value::Decimal(number) => {
+            (f64::from(number.value) / 10f64.powi(number.scale.into())).into()
+        }
         Value::Timestamp(seconds) => seconds.into(),
         Value::String(_) | Value::Bytes(_) => value.as_bytes().map(String::from_utf8_lossy).into(),
-        Value::Table(table) => table.iter().flatten().map(|(key, value)| (key.to_string_lossy(), plain(value))).collect(),
+        Value::Table(table) => table
+            .iter()
+            .flatten()
+            .map(|(key, value)| (key.to_string_lossy(), plain(value)))
+            .collect(),
         Value::Array(array) => array.iter().flatten().map(plain).collect(),
         integer_or_void => integer_or_void.as_i64().into(),
     }

@@ -73,7 +73,8 @@ impl QueueAdmin {
         let names = self.layout.topology().queues.into_iter().map(|queue| queue.name);
         let delays = names.filter(|name| name != work && *name != dlq);
         let others = delays.map(|name| (name, QueueRole::Delay));
-        for (name, role) in others.chain([(dlq.clone(), QueueRole::DeadLetter)]).collect::<Vec<_>>() {
+        for (name, role) in others.chain([(dlq.clone(), QueueRole::DeadLetter)]).collect::<Vec<_>>()
+        {
             let counts = inspect_queue(&self.broker, &name).await?;
             all.push(QueueStatus { name, role, counts });
         }
@@ -107,7 +108,10 @@ impl QueueAdmin {
         let exchange = self.layout.exchange().unwrap_or_default();
         match exchange_exists(&self.broker, exchange).await? {
             true => Ok(exchange),
-            false => Err(AdminError::OtherLayout { queue: self.layout.queue().into(), exchange: exchange.into() }),
+            false => Err(AdminError::OtherLayout {
+                queue: self.layout.queue().into(),
+                exchange: exchange.into(),
+            }),
         }
     }
 }

@@ -74,7 +74,10 @@ impl Replay {
     }
 
     /// Replays, and tells `observe` of each message. It goes on past those that fail.
-    pub async fn run(self, observe: impl FnMut(ReplayEvent<'_>)) -> Result<ReplayReport, AdminError> {
+    pub async fn run(
+        self,
+        observe: impl FnMut(ReplayEvent<'_>),
+    ) -> Result<ReplayReport, AdminError> {
         self.run_until(std::future::pending(), observe).await
     }
 
@@ -92,7 +95,11 @@ impl Replay {
 
         let (mut report, mut kept) = (ReplayReport::default(), Vec::new());
         let settle = |Original { acker, id, position }, outcome: Result<(), PublishError>| {
-            observe(ReplayEvent { id: id.as_ref().map(Into::into), error: outcome.as_ref().err(), position });
+            observe(ReplayEvent {
+                id: id.as_ref().map(Into::into),
+                error: outcome.as_ref().err(),
+                position,
+            });
             if outcome.is_ok() {
                 report.replayed += 1;
                 // If the channel is gone, closing the scan says so.
@@ -102,7 +109,9 @@ impl Replay {
                 kept.push(acker);
             }
         };
-        let finished = pipeline(|under_way| self.send(&mut scan, &copies, exchange, stop, under_way), settle).await;
+        let finished =
+            pipeline(|under_way| self.send(&mut scan, &copies, exchange, stop, under_way), settle)
+                .await;
 
         kept.into_iter().for_each(|acker| scan.hold(acker));
         let closed = scan.close().await;
@@ -141,7 +150,8 @@ impl Replay {
             }
             let headers = self.headers(&letter);
             let copy = Publish::new(exchange, &routing_key, letter.body());
-            let sent = copies.send(copy.properties(copy_properties(letter.properties(), &headers))).await;
+            let sent =
+                copies.send(copy.properties(copy_properties(letter.properties(), &headers))).await;
             let id = letter.id().map(|id| id.as_bytes().to_vec());
             room.send((Original { acker, id, position: scan.examined }, sent));
         }
@@ -158,7 +168,9 @@ impl Replay {
 async fn wait_for_turn(rate: Option<&Rate>) {
     let Some(rate) = rate else { return };
     let now = Instant::now();
-    if let Some(turn) = rate.book(now, after(now, std::time::Duration::MAX)).filter(|turn| *turn > now) {
+    if let Some(turn) =
+        rate.book(now, after(now, std::time::Duration::MAX)).filter(|turn| *turn > now)
+    {
         sleep_until(turn).await;
     }
 }

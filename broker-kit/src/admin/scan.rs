@@ -55,7 +55,10 @@ pub(super) struct Scan {
 
 impl Scan {
     /// For a reader that puts back what it is given.
-    pub(super) async fn looking(admin: &QueueAdmin, selection: Selection) -> Result<Self, AdminError> {
+    pub(super) async fn looking(
+        admin: &QueueAdmin,
+        selection: Selection,
+    ) -> Result<Self, AdminError> {
         let scan = Self::open(admin, selection).await?;
         if admin.risk == Risk::Accepted || scan.depth == 0 {
             return Ok(scan);
@@ -65,7 +68,10 @@ impl Scan {
     }
 
     /// For a reader that removes what it is given. Without a filter, that is safe on any queue.
-    pub(super) async fn taking(admin: &QueueAdmin, selection: Selection) -> Result<Self, AdminError> {
+    pub(super) async fn taking(
+        admin: &QueueAdmin,
+        selection: Selection,
+    ) -> Result<Self, AdminError> {
         match selection.filters() {
             true => Self::looking(admin, selection).await,
             false => Self::open(admin, selection).await,
@@ -165,7 +171,8 @@ impl Scan {
             self.arrived.push_back(delivery);
         }
 
-        self.unread = if is_exhausted { 0 } else { self.unread.saturating_sub(self.arrived.len() as u64) };
+        self.unread =
+            if is_exhausted { 0 } else { self.unread.saturating_sub(self.arrived.len() as u64) };
         let largest = self.arrived.iter().map(|delivery| delivery.size()).max().unwrap_or(1);
         self.round = ((ROUND_BYTES / largest) as u64).clamp(1, count * 8);
         Ok(())

@@ -27,7 +27,9 @@ impl<'a> Record<'a> {
         let properties = message.properties();
         let death = properties.header("x-death").and_then(|deaths| first(deaths)?.as_table());
         let route = death
-            .and_then(|death| Some((text(death.get("exchange")?)?, text(first(death.get("routing-keys")?)?)?)))
+            .and_then(|death| {
+                Some((text(death.get("exchange")?)?, text(first(death.get("routing-keys")?)?)?))
+            })
             .unwrap_or((message.exchange(), message.routing_key()));
 
         // What died on its first way in carries only what its producer wrote.
@@ -35,7 +37,9 @@ impl<'a> Record<'a> {
         let queue = death.and_then(|death| death.get("queue")?.as_str()).unwrap_or_default();
         let names = [(&history::NAMES, format!("{queue}.dlx")), (&rabbitkit::NAMES, String::new())]
             .into_iter()
-            .find(|(names, exchange)| came_by(exchange) && properties.header(names.exchange).is_some())
+            .find(|(names, exchange)| {
+                came_by(exchange) && properties.header(names.exchange).is_some()
+            })
             .map(|(names, _)| names);
         Self { history: History::read(&properties, route, names), properties, names, death }
     }

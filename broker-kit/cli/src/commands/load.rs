@@ -63,14 +63,19 @@ async fn run(global: &Global, load: Load) -> anyhow::Result<LoadCounts> {
 
     let bar = output::progress(None);
     let observe = |_, LoadCounts { confirmed, failed, missing, disconnects, .. }| {
-        bar.set_message(format!("confirmed, {missing} yet to arrive, {failed} failed, {disconnects} disconnects"));
+        bar.set_message(format!(
+            "confirmed, {missing} yet to arrive, {failed} failed, {disconnects} disconnects"
+        ));
         bar.set_position(confirmed);
     };
     let tell_events = async {
         let mut events = broker.events();
         while let Some(event) = events.recv().await {
             use broker_kit::Event::{Blocked, Connected, Disconnected, Unblocked};
-            if matches!(event, Connected { .. } | Disconnected { .. } | Blocked { .. } | Unblocked { .. }) {
+            if matches!(
+                event,
+                Connected { .. } | Disconnected { .. } | Blocked { .. } | Unblocked { .. }
+            ) {
                 bar.suspend(|| output::note(event));
             }
         }
@@ -86,14 +91,35 @@ async fn run(global: &Global, load: Load) -> anyhow::Result<LoadCounts> {
     let report = report?;
     show(global, &report)?;
     let (passed, counts) = (report.passed(), report.counts);
-    report.audit_error.map_or(Ok(()), Err).context("cannot read the DLQ, so its messages count as lost")?;
+    report
+        .audit_error
+        .map_or(Ok(()), Err)
+        .context("cannot read the DLQ, so its messages count as lost")?;
     ensure!(counts.confirmed > 0, "the broker confirmed nothing");
-    ensure!(passed, "{} confirmed messages never arrived, and {} arrived wrongly", counts.missing, counts.wrong);
-    report.cleanup_error.map_or(Ok(counts), Err).with_context(|| format!("cannot delete {}*", load.queue()))
+    ensure!(
+        passed,
+        "{} confirmed messages never arrived, and {} arrived wrongly",
+        counts.missing,
+        counts.wrong
+    );
+    report
+        .cleanup_error
+        .map_or(Ok(counts), Err)
+        .with_context(|| format!("cannot delete {}*", load.queue()))
 }
 
 fn show(global: &Global, report: &LoadReport) -> std::io::Result<()> {
-    let LoadCounts { confirmed, failed, handled, dead_lettered, duplicates, missing, wrong, disconnects, .. } = report.counts;
+    let LoadCounts {
+        confirmed,
+        failed,
+        handled,
+        dead_lettered,
+        duplicates,
+        missing,
+        wrong,
+        disconnects,
+        ..
+    } = report.counts;
     let percentiles = |Latency { p50, p90, p99, p999, max, .. }| [p50, p90, p99, p999, max];
     let micros = |latency| {
         let [p50, p90, p99, p999, max] = percentiles(latency).map(|time| time.as_micros() as u64);
@@ -114,7 +140,9 @@ fn show(global: &Global, report: &LoadReport) -> std::io::Result<()> {
         "delivery_latency_us": micros(report.delivery_latency),
     });
     let text = [
-        ["", "msg/s", "p50", "p90", "p99", "p99.9", "max"].map(|title| format!("{title:>10}")).concat(),
+        ["", "msg/s", "p50", "p90", "p99", "p99.9", "max"]
+            .map(|title| format!("{title:>10}"))
+            .concat(),
         row("confirmed", report.publish_rate, report.confirm_latency),
         row("handled", report.handle_rate, report.delivery_latency),
         format!("\n{confirmed} confirmed, {failed} failed to publish, {disconnects} disconnects"),

@@ -38,7 +38,10 @@ pub struct Arguments {
 pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     let input = options::input(arguments.file.as_deref()).await?;
     let broker = global.connect().await?;
-    let headers = arguments.header.iter().fold(broker_kit::Table::new(), |table, (name, value)| table.with(name, value));
+    let headers = arguments
+        .header
+        .iter()
+        .fold(broker_kit::Table::new(), |table, (name, value)| table.with(name, value));
     let mut feed = Feed::new(&broker, arguments.exchange, arguments.key).headers(headers);
     if let Some(content_type) = arguments.content_type {
         feed = feed.content_type(content_type);
@@ -74,7 +77,12 @@ struct FailedLines {
 
 impl<'a> Tally<'a> {
     pub fn new(global: &'a Global, total: Option<u64>) -> Self {
-        Self { global, bar: output::progress(total).with_message("messages"), last_line: 0, run: None }
+        Self {
+            global,
+            bar: output::progress(total).with_message("messages"),
+            last_line: 0,
+            run: None,
+        }
     }
 
     pub fn add(&mut self, Outcome { line, error, .. }: Outcome<'_>) {
@@ -107,14 +115,20 @@ impl<'a> Tally<'a> {
             0 => "nothing was sent".into(),
             line => format!("nothing after line {line} was sent"),
         })?;
-        ensure!(failed == 0, "{failed} of {} messages were not confirmed and routed", confirmed + failed);
+        ensure!(
+            failed == 0,
+            "{failed} of {} messages were not confirmed and routed",
+            confirmed + failed
+        );
         Ok(())
     }
 
     fn report_run(&mut self) {
         let Some(FailedLines { first, last, outcome, error }) = self.run.take() else { return };
-        let json = json!({ "first_line": first, "last_line": last, "outcome": outcome, "error": error });
-        let lines = if first == last { format!("line {first}") } else { format!("lines {first}-{last}") };
+        let json =
+            json!({ "first_line": first, "last_line": last, "outcome": outcome, "error": error });
+        let lines =
+            if first == last { format!("line {first}") } else { format!("lines {first}-{last}") };
         output::report_failure(self.global, &self.bar, &json, format_args!("{lines}: {error}"));
     }
 }

@@ -73,13 +73,17 @@ fn clear(global: &Global) -> io::Result<()> {
 }
 
 fn show(global: &Global, queues: &[QueueStatus]) -> io::Result<()> {
-    let width = queues.iter().map(|queue| queue.name.chars().count()).fold("QUEUE".len(), usize::max);
+    let width =
+        queues.iter().map(|queue| queue.name.chars().count()).fold("QUEUE".len(), usize::max);
     let mut text = format!("{:width$}  {:>10}  CONSUMERS", "QUEUE", "READY");
     let mut json = Vec::new();
     for QueueStatus { name, role, counts, .. } in queues {
-        let (ready, consumers) = counts.as_ref().map(|counts| (counts.messages, counts.consumers)).unzip();
+        let (ready, consumers) =
+            counts.as_ref().map(|counts| (counts.messages, counts.consumers)).unzip();
         text += &match ready.zip(consumers) {
-            Some((ready, consumers)) => format!("\n{:width$}  {ready:>10}  {consumers:>9}", Safe(name)),
+            Some((ready, consumers)) => {
+                format!("\n{:width$}  {ready:>10}  {consumers:>9}", Safe(name))
+            }
             None => format!("\n{:width$}  {:>10}", Safe(name), "missing"),
         };
         let role = match role {

@@ -62,9 +62,11 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     let (name, rest) = arguments.command.split_first().context("name a program after --")?;
     let (program, queue) = (Program::new(name, rest)?, arguments.work_queue()?);
     output::log(LevelFilter::INFO);
-    let broker = global.broker(secs(30)).shutdown_timeout(arguments.drain_timeout).connect().await?;
+    let broker =
+        global.broker(secs(30)).shutdown_timeout(arguments.drain_timeout).connect().await?;
 
-    let mut worker = broker.worker(queue).concurrency(arguments.concurrency).timeout(arguments.timeout);
+    let mut worker =
+        broker.worker(queue).concurrency(arguments.concurrency).timeout(arguments.timeout);
     if let Some(Ladder(delays)) = arguments.retry {
         worker = worker.retry(delays);
     }
@@ -74,13 +76,18 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     for (exchange, key) in arguments.bind {
         worker = match exchange_exists(&broker, &exchange).await? && !exchange.is_empty() {
             // Its type is unknown, so declaring it could conflict.
-            true => worker.declare(Topology::new().binding(Binding::queue(exchange, &arguments.target.queue, key))),
+            true => worker.declare(Topology::new().binding(Binding::queue(
+                exchange,
+                &arguments.target.queue,
+                key,
+            ))),
             false => worker.bind(Exchange::topic(exchange), key),
         };
     }
 
     let interruption = options::interruption()?;
-    let worker = worker.start(|message: Message| async move { program.run(&message).await }).await?;
+    let worker =
+        worker.start(|message: Message| async move { program.run(&message).await }).await?;
     interruption.await;
     let (report, stats) = (broker.shutdown().await, worker.stats());
 
@@ -94,7 +101,10 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
         });
         output::report(global, &json, "")?;
     }
-    ensure!(report.is_clean(), "the drain was not clean, so some messages will be delivered again: {report}");
+    ensure!(
+        report.is_clean(),
+        "the drain was not clean, so some messages will be delivered again: {report}"
+    );
     Ok(())
 }
 
@@ -124,6 +134,7 @@ impl Arguments {
 }
 
 fn binding(text: &str) -> Result<(String, String), &'static str> {
-    let (exchange, key) = text.split_once(':').ok_or("write it as EXCHANGE:KEY, such as orders.events:orders.#")?;
+    let (exchange, key) =
+        text.split_once(':').ok_or("write it as EXCHANGE:KEY, such as orders.events:orders.#")?;
     Ok((exchange.into(), key.into()))
 }

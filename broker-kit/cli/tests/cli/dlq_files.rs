@@ -29,7 +29,8 @@ async fn every_byte_and_type_survives_the_round_trip() {
     assert_eq!(run(&format!("dlq import {to} {file}")).ok().out, "2 imported, 0 failed\n");
     assert_eq!(run(&format!("dlq export {to}")).ok().out, std::fs::read_to_string(&file).unwrap());
 
-    let (originals, copies) = (take_all(&format!("{from}.dlq")).await, take_all(&format!("{to}.dlq")).await);
+    let (originals, copies) =
+        (take_all(&format!("{from}.dlq")).await, take_all(&format!("{to}.dlq")).await);
     assert_eq!((originals.len(), copies.len()), (2, 2));
     for (original, copy) in originals.iter().zip(&copies) {
         assert_eq!((original.body(), original.properties()), (copy.body(), copy.properties()));
@@ -43,7 +44,14 @@ async fn what_the_broker_would_act_on_moves_into_headers() {
     run_with(&format!("dlq import {queue}"), format!("\u{feff}\r\n{line}\r\n")).ok();
 
     let copy = take_all(&format!("{queue}.dlq")).await.remove(0);
-    let Properties { expiration: None, user_id: None, message_id: None, headers: Some(headers), .. } = copy.properties() else {
+    let Properties {
+        expiration: None,
+        user_id: None,
+        message_id: None,
+        headers: Some(headers),
+        ..
+    } = copy.properties()
+    else {
         panic!("{:?}", copy.properties());
     };
     assert_eq!(headers.get("x-broker-kit-user-id"), Some("other".into()));
@@ -62,10 +70,13 @@ async fn a_damaged_file_imports_nothing_and_a_damaged_stream_says_how_far_it_cam
         (r#"{"headers":[["n",{"u8":300}]],"body":""}"#, "300"),
     ] {
         std::fs::write(&file, format!("{{\"body\":\"fine\"}}\n{damaged}")).unwrap();
-        run(&format!("dlq import {queue} {}", file.path().display())).fails("nothing was imported: line 2").fails(cause);
+        run(&format!("dlq import {queue} {}", file.path().display()))
+            .fails("nothing was imported: line 2")
+            .fails(cause);
     }
     assert_eq!(depth(&format!("{queue}.dlq")).await, 0);
-    run_with(&format!("dlq import {queue}"), std::fs::read(&file).unwrap()).fails("nothing after line 1 was sent");
+    run_with(&format!("dlq import {queue}"), std::fs::read(&file).unwrap())
+        .fails("nothing after line 1 was sent");
     assert_eq!(depth(&format!("{queue}.dlq")).await, 1);
 }
 
@@ -74,8 +85,12 @@ async fn a_killed_export_leaves_the_dlq_whole() {
     let queue = work_queue().await;
     fill_dlq(&queue, 2000);
     // Nobody reads the pipe, so the export stands still midway.
-    let mut export = kit(&format!("dlq export {queue}")).stdout(std::process::Stdio::piped()).spawn().unwrap();
-    broker_kit_tests::eventually("it holds messages", async || depth(&format!("{queue}.dlq")).await < 1500).await;
+    let mut export =
+        kit(&format!("dlq export {queue}")).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    broker_kit_tests::eventually("it holds messages", async || {
+        depth(&format!("{queue}.dlq")).await < 1500
+    })
+    .await;
     export.kill().unwrap();
     assert_eq!(export.wait().unwrap().code(), None);
     wait_for_depth(&format!("{queue}.dlq"), 2000).await;

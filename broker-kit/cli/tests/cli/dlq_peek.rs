@@ -33,12 +33,16 @@ async fn peeking_more_often_than_the_default_delivery_limit_removes_nothing() {
 
 #[tokio::test]
 async fn a_dlq_with_a_delivery_limit_is_not_read_but_can_be_replayed() {
-    let queue = foreign(|name| Queue::quorum(name).max_length(9).argument("x-delivery-limit", 1)).await;
+    let queue =
+        foreign(|name| Queue::quorum(name).max_length(9).argument("x-delivery-limit", 1)).await;
     for command in ["peek", "peek", "export", "replay --dry-run", "replay --error odd"] {
         run(&format!("dlq {command} {queue} --layout rabbitkit")).fails("more than 1 times");
     }
     run(&format!("dlq peek {queue} --ignore-delivery-limit")).ok();
-    assert_eq!(run(&format!("dlq replay {queue} --layout rabbitkit")).ok().out, "3 replayed, 0 failed\n");
+    assert_eq!(
+        run(&format!("dlq replay {queue} --layout rabbitkit")).ok().out,
+        "3 replayed, 0 failed\n"
+    );
 
     let by_default = run(&format!("dlq peek {}", foreign(Queue::quorum).await));
     if node().version().starts_with("3.") {
@@ -50,14 +54,17 @@ async fn a_dlq_with_a_delivery_limit_is_not_read_but_can_be_replayed() {
 
 #[tokio::test]
 async fn a_classic_dlq_is_read_whatever_its_arguments() {
-    let queue = foreign(|name| Queue::classic(name).message_ttl(secs(600)).max_length(9).max_priority(3)).await;
+    let queue =
+        foreign(|name| Queue::classic(name).message_ttl(secs(600)).max_length(9).max_priority(3))
+            .await;
     assert!(run(&format!("dlq peek {queue}")).ok().out.contains("3 of 3"));
 }
 
 #[tokio::test]
 async fn a_terminal_gets_no_control_characters() {
     let (queue, text) = (unique("peek"), "a\x1b[2J\u{9b}\r\x07\u{202e}z");
-    let worker = Running::worker(&format!("{queue} --retry none --bind {queue}:#"), "cat >&2; exit 1");
+    let worker =
+        Running::worker(&format!("{queue} --retry none --bind {queue}:#"), "cat >&2; exit 1");
     let properties = Properties { message_id: Some(text.into()), ..Properties::default() };
     send(Publish::new(&queue, text, text).properties(properties)).await;
     wait_for_depth(&format!("{queue}.dlq"), 1).await;
@@ -65,7 +72,10 @@ async fn a_terminal_gets_no_control_characters() {
 
     for command in ["peek", "peek --json", "export"] {
         let out = run(&format!("dlq {command} {queue}")).ok().out;
-        assert!(out.contains("[2J") && !out.contains(|c: char| c.is_control() && c != '\n'), "{out:?}");
+        assert!(
+            out.contains("[2J") && !out.contains(|c: char| c.is_control() && c != '\n'),
+            "{out:?}"
+        );
     }
 }
 

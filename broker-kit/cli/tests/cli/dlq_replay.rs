@@ -15,7 +15,10 @@ const PRINT: &str = r#"echo "$AMQP_MESSAGE_ID $AMQP_ATTEMPT $AMQP_EXCHANGE $AMQP
 #[tokio::test]
 async fn it_returns_to_the_work_queue_alone_with_its_route_and_a_fresh_or_kept_count() {
     let (queue, bystander) = (unique("replay"), work_queue().await);
-    let worker = Running::worker(&format!("{queue} --bind {queue}:# --retry 10ms"), &format!("{PRINT}; exit 75"));
+    let worker = Running::worker(
+        &format!("{queue} --bind {queue}:# --retry 10ms"),
+        &format!("{PRINT}; exit 75"),
+    );
     channel().await.bind(&Binding::queue(&queue, &bystander, "#")).await.unwrap();
     let properties = Properties { message_id: Some("m".into()), ..Properties::default() };
     send(Publish::new(&queue, "created", "x").properties(properties)).await;
@@ -26,7 +29,10 @@ async fn it_returns_to_the_work_queue_alone_with_its_route_and_a_fresh_or_kept_c
         assert_eq!(run(&format!("dlq replay {queue} {option}")).ok().out, "1 replayed, 0 failed\n");
     }
     wait_for_depth(&dlq, 1).await;
-    assert_eq!(worker.out(), [1, 2, 1, 2, 3].map(|attempt| format!("m {attempt} {queue} created\n")).concat());
+    assert_eq!(
+        worker.out(),
+        [1, 2, 1, 2, 3].map(|attempt| format!("m {attempt} {queue} created\n")).concat()
+    );
     assert_eq!(depth(&bystander).await, 1);
 }
 
@@ -57,7 +63,9 @@ async fn what_the_broker_dead_lettered_comes_back_without_its_counts_or_forged_h
     }
 
     run(&format!("dlq replay {queue} --keep-attempts")).ok();
-    let script = format!(r#"{PRINT}; echo "[$AMQP_HEADER_X_DEATH$AMQP_HEADER_CC] ${{AMQP_HEADER_X_DELIVERY_COUNT:-0}}.""#);
+    let script = format!(
+        r#"{PRINT}; echo "[$AMQP_HEADER_X_DEATH$AMQP_HEADER_CC] ${{AMQP_HEADER_X_DELIVERY_COUNT:-0}}.""#
+    );
     let mut worker = Running::worker(&format!("{queue} --attach"), &script);
     worker.wait_for(".\n");
     assert_eq!(worker.terminate().ok().out, format!("m 1  {queue}\n[] 0.\n"));
@@ -73,7 +81,10 @@ async fn filters_limits_and_dry_runs_take_only_what_they_name() {
     assert_eq!(depth(&queue).await, 0);
 
     assert_eq!(replay("--id m2999 --id m7")["replayed"], 2);
-    assert_eq!(BTreeSet::from_iter(ids(&take_all(&queue).await)), ["m7".into(), "m2999".into()].into());
+    assert_eq!(
+        BTreeSet::from_iter(ids(&take_all(&queue).await)),
+        ["m7".into(), "m2999".into()].into()
+    );
     assert_eq!(replay("--error odd --limit 10")["replayed"], 10);
     assert_eq!(replay("--error odd")["replayed"], 1488);
     assert!(ids(&take_all(&queue).await).iter().all(|id| id.ends_with(['1', '3', '5', '7', '9'])));
@@ -96,7 +107,9 @@ async fn it_ends_although_every_message_fails_again() {
 
 #[tokio::test]
 async fn it_goes_on_past_a_message_that_is_refused_and_keeps_that_one() {
-    let small = Queue::classic(unique("replay")).argument("x-max-length-bytes", 10).overflow(Overflow::RejectPublish);
+    let small = Queue::classic(unique("replay"))
+        .argument("x-max-length-bytes", 10)
+        .overflow(Overflow::RejectPublish);
     let queue = declare(small).await;
     let lines = [("a", "1"), ("large", "12345678901"), ("b", "2")]
         .map(|(id, body)| format!(r#"{{"properties":{{"message_id":"{id}"}},"body":"{body}"}}"#));
@@ -112,7 +125,11 @@ async fn it_goes_on_past_a_message_that_is_refused_and_keeps_that_one() {
 async fn an_unroutable_copy_leaves_the_original() {
     let queue = work_queue().await;
     fill_dlq(&queue, 2);
-    channel().await.unbind(&Binding::queue(format!("{queue}.dlx"), &queue, "return")).await.unwrap();
+    channel()
+        .await
+        .unbind(&Binding::queue(format!("{queue}.dlx"), &queue, "return"))
+        .await
+        .unwrap();
     run(&format!("dlq replay {queue}")).fails("no queue is bound");
     assert_eq!(depth(&format!("{queue}.dlq")).await, 2);
 }
@@ -126,7 +143,10 @@ async fn interrupted_it_repeats_nothing_and_killed_it_loses_nothing() {
     let stop_midway = async |signal| {
         let (channel, before) = (channel().await, depth(&queue).await);
         let replay = Running::start(&mut kit(&format!("dlq replay {queue} --rate 1000")));
-        eventually("it is under way", async || channel.inspect_queue(&queue).await.unwrap().messages > before + 200).await;
+        eventually("it is under way", async || {
+            channel.inspect_queue(&queue).await.unwrap().messages > before + 200
+        })
+        .await;
         replay.signal(signal);
         let ended = replay.wait();
         eventually("the rest is back", async || node().queue(&dlq).unwrap().unacked == 0).await;

@@ -14,7 +14,9 @@ fn start(node: &RabbitMq, line: &str) -> (Running, String) {
 }
 
 fn wait_for_dead_letters(node: &RabbitMq, queue: &str, count: u64) {
-    wait_until("it has dead-lettered", || node.queue(&format!("{queue}.dlq")).is_some_and(|dlq| dlq.ready >= count));
+    wait_until("it has dead-lettered", || {
+        node.queue(&format!("{queue}.dlq")).is_some_and(|dlq| dlq.ready >= count)
+    });
 }
 
 #[test]
@@ -22,7 +24,10 @@ fn perf_measures_and_cleans_up() {
     for options in ["", "--pack --size 16", "--rate 200 --queue-type classic"] {
         let ended = run(&format!("perf --duration 500ms --json {options}")).ok();
         let report = ended.json();
-        assert!(report["verdict"] == "pass" && report["handled"] == report["confirmed"], "{report}");
+        assert!(
+            report["verdict"] == "pass" && report["handled"] == report["confirmed"],
+            "{report}"
+        );
         let micros = |percentile| report["delivery_latency_us"][percentile].as_u64().unwrap();
         assert!(0 < micros("p50") && micros("p50") <= micros("max"), "{report}");
         let queue = ended.err.lines().next().unwrap().replace("running on ", "");

@@ -23,7 +23,8 @@ fn pikas_headers() -> Table {
 
 /// Every type that AMQP has.
 pub fn all_headers() -> Table {
-    let signed = pikas_headers().with("i8", 8i8).with("i16", -300i16).with("f32", 2f32).with("f64", -3f64);
+    let signed =
+        pikas_headers().with("i8", 8i8).with("i16", -300i16).with("f32", 2f32).with("f64", -3f64);
     signed.with("u8", 100u8).with("u16", 60_000u16).with("u32", 4_000_000_000u32)
 }
 
@@ -54,7 +55,10 @@ async fn what_pika_sends_is_read_and_comes_back_through_a_retry_an_export_and_a_
     for (name, value) in headers.view().iter().flatten() {
         assert_eq!(first.properties().headers.unwrap().get(name), Some(value), "{name}");
     }
-    assert_eq!(Properties { headers: Some(headers.view()), ..first.properties() }, properties(&headers));
+    assert_eq!(
+        Properties { headers: Some(headers.view()), ..first.properties() },
+        properties(&headers)
+    );
     first.ack().unwrap();
 
     let worker = Running::worker(&format!("{queue} --retry 10ms"), "exit 75");

@@ -17,7 +17,10 @@ async fn lines_arrive_in_order_however_the_file_was_saved() {
         let ended = run_with(&format!("publish -k {queue} -H region=a=b --json"), input).ok();
         assert_eq!(ended.json()["confirmed"], 3);
         let messages = take_all(&queue).await;
-        assert_eq!(messages.iter().map(|message| message.body()).collect::<Vec<_>>(), ["a", " b ", "ü"]);
+        assert_eq!(
+            messages.iter().map(|message| message.body()).collect::<Vec<_>>(),
+            ["a", " b ", "ü"]
+        );
         assert_eq!(messages[2].properties().header("region"), Some("a=b".into()));
     }
 }
@@ -25,7 +28,8 @@ async fn lines_arrive_in_order_however_the_file_was_saved() {
 #[tokio::test]
 async fn what_is_not_text_is_refused_as_lines_and_sent_unchanged_as_a_whole() {
     let (queue, input) = (work_queue().await, b"fine\n\xff\xfeb\0\r\nnever");
-    run_with(&format!("publish -k {queue}"), input).fails("nothing after line 1 was sent: line 2: it is not UTF-8");
+    run_with(&format!("publish -k {queue}"), input)
+        .fails("nothing after line 1 was sent: line 2: it is not UTF-8");
     run_with(&format!("publish -k {queue} --whole"), input).ok();
     assert_eq!(bodies(&queue).await, [&b"fine"[..], input]);
 }
@@ -34,7 +38,8 @@ async fn what_is_not_text_is_refused_as_lines_and_sent_unchanged_as_a_whole() {
 async fn it_names_the_lines_that_did_not_arrive() {
     let full = Queue::classic(unique("full")).max_length(2).overflow(Overflow::RejectPublish);
     channel().await.declare_queue(&full).await.unwrap();
-    let ended = run_with(&format!("publish -k {}", full.name), "a\nb\n\nc\nd\n").fails("lines 4-5: the broker refused");
+    let ended = run_with(&format!("publish -k {}", full.name), "a\nb\n\nc\nd\n")
+        .fails("lines 4-5: the broker refused");
     assert_eq!(ended.out, "2 published, 2 failed\n");
 
     let ended = run_with("publish -e amq.direct -k nowhere --json", "a\n").fails("1 of 1");
@@ -53,6 +58,10 @@ async fn packs_keep_order_and_are_routed_by_their_headers() {
 
     let messages = take_all(&queue).await;
     assert!(messages.len() < lines.len());
-    let unpack = |message| Unpacker::new(message).map_or_else(|_| vec![message.clone()], Iterator::collect);
-    assert_eq!(messages.iter().flat_map(unpack).map(|item| item.into_body()).collect::<Vec<_>>(), lines);
+    let unpack =
+        |message| Unpacker::new(message).map_or_else(|_| vec![message.clone()], Iterator::collect);
+    assert_eq!(
+        messages.iter().flat_map(unpack).map(|item| item.into_body()).collect::<Vec<_>>(),
+        lines
+    );
 }

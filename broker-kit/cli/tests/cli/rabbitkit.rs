@@ -20,7 +20,8 @@ fn service(queue: &str, kind: &str, consumers: u64) -> Running {
 }
 
 fn worker(queue: &str, kind: &str) -> Running {
-    let line = format!("{queue} --layout rabbitkit --queue-type {kind} --retry 1s,1s,1s --concurrency 16");
+    let line =
+        format!("{queue} --layout rabbitkit --queue-type {kind} --retry 1s,1s,1s --concurrency 16");
     Running::worker(&line, &format!("{PRINT}; echo busy >&2; exit 75"))
 }
 
@@ -48,20 +49,30 @@ async fn fail_together(queue: &str, theirs: Running, ours: Running) {
     let mut handovers = Vec::new();
     for attempts in attempts.values_mut() {
         attempts.sort();
-        assert_eq!(attempts.iter().map(|(attempt, _)| *attempt).collect::<Vec<_>>(), ["1", "2", "3", "4"]);
+        assert_eq!(
+            attempts.iter().map(|(attempt, _)| *attempt).collect::<Vec<_>>(),
+            ["1", "2", "3", "4"]
+        );
         handovers.extend(attempts.windows(2).map(|pair| (pair[0].1, pair[1].1)));
     }
     assert!(handovers.contains(&("theirs", "ours")) && handovers.contains(&("ours", "theirs")));
 
-    let mut letters = run(&format!("dlq peek {queue} --layout rabbitkit --all --json")).ok().json_lines();
+    let mut letters =
+        run(&format!("dlq peek {queue} --layout rabbitkit --all --json")).ok().json_lines();
     assert_eq!(letters.pop().unwrap()["summary"]["selected"], MESSAGES);
     for letter in letters {
         let failure = &letter["failure"];
         assert!(letter["exchange"] == queue && letter["routing_key"] == "created", "{letter}");
-        assert!(failure["count"] == 4 && failure["first_at"].as_str() < failure["last_at"].as_str(), "{letter}");
+        assert!(
+            failure["count"] == 4 && failure["first_at"].as_str() < failure["last_at"].as_str(),
+            "{letter}"
+        );
         assert!(failure["first_at"].is_string(), "{letter}");
         let error = failure["error"].as_str().unwrap();
-        assert!(error.ends_with("busy") || error.ends_with("TimeoutError: the warehouse is slow"), "{error}");
+        assert!(
+            error.ends_with("busy") || error.ends_with("TimeoutError: the warehouse is slow"),
+            "{error}"
+        );
     }
 }
 
@@ -70,7 +81,8 @@ async fn a_worker_joins_a_service_and_then_moves_to_its_own_layout() {
     let queue = unique("rabbitkit");
     fail_together(&queue, service(&queue, "classic", 1), worker(&queue, "classic")).await;
 
-    let status = run(&format!("status {queue} --layout rabbitkit --retry 1s,1s,1s --json")).ok().json();
+    let status =
+        run(&format!("status {queue} --layout rabbitkit --retry 1s,1s,1s --json")).ok().json();
     assert_eq!(status["queues"][3]["name"], format!("{queue}.retry.3"));
     run(&format!("dlq replay {queue}")).fails("--layout rabbitkit");
     run(&format!("work {queue} -- true")).fails("--layout");
@@ -78,7 +90,11 @@ async fn a_worker_joins_a_service_and_then_moves_to_its_own_layout() {
     // The steps of docs/migrating.md.
     let export = run(&format!("dlq export {queue} --layout rabbitkit")).ok().out;
     for suffix in ["", ".dlq", ".retry.1", ".retry.2", ".retry.3"] {
-        channel().await.delete_queue(&format!("{queue}{suffix}"), DeleteCondition::Always).await.unwrap();
+        channel()
+            .await
+            .delete_queue(&format!("{queue}{suffix}"), DeleteCondition::Always)
+            .await
+            .unwrap();
     }
     let moved = Running::worker(&format!("{queue} --retry none --concurrency 8"), PRINT);
     run_with(&format!("dlq import {queue}"), export).ok();

@@ -44,7 +44,8 @@ impl Running {
     pub fn with_input(command: &mut Command, input: &[u8]) -> Self {
         let mut stdin = tempfile::tempfile().unwrap();
         stdin.write_all(input).and_then(|()| stdin.rewind()).unwrap();
-        let [out, err] = [(); 2].map(|()| tempfile::Builder::new().append(true).tempfile().unwrap());
+        let [out, err] =
+            [(); 2].map(|()| tempfile::Builder::new().append(true).tempfile().unwrap());
         let to = |file: &NamedTempFile| Stdio::from(file.as_file().try_clone().unwrap());
         let child = command.stdin(stdin).stdout(to(&out)).stderr(to(&err)).spawn().unwrap();
         Self { child, out, err }
@@ -89,7 +90,9 @@ impl Running {
     #[track_caller]
     pub fn wait(mut self) -> Ended {
         let limit = broker_kit_tests::PATIENCE * 3;
-        broker_kit_tests::wait_until_within(limit, "it ends", || self.child.try_wait().unwrap().is_some());
+        broker_kit_tests::wait_until_within(limit, "it ends", || {
+            self.child.try_wait().unwrap().is_some()
+        });
         Ended { code: self.child.wait().unwrap().code(), out: self.out(), err: self.err() }
     }
 }
@@ -121,7 +124,10 @@ impl Ended {
     /// Checks that it failed, and said `cause`.
     #[track_caller]
     pub fn fails(self, cause: &str) -> Self {
-        assert!(matches!(self.code, Some(1 | 2)) && self.err.contains(cause), "no {cause:?} in {self:#?}");
+        assert!(
+            matches!(self.code, Some(1 | 2)) && self.err.contains(cause),
+            "no {cause:?} in {self:#?}"
+        );
         self
     }
 
@@ -204,5 +210,7 @@ pub fn ids(messages: &[Message]) -> Vec<String> {
 pub fn python(line: &str) -> Running {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/peers.py");
     let mut python = broker_kit_tests::python();
-    Running::start(python.env("AMQP_URL", node().url()).args(["-u", script]).args(line.split_whitespace()))
+    Running::start(
+        python.env("AMQP_URL", node().url()).args(["-u", script]).args(line.split_whitespace()),
+    )
 }

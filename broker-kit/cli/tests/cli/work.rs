@@ -17,23 +17,33 @@ async fn the_exit_status_acks_retries_or_dead_letters() {
             crash1) kill -KILL $$ ;;
             *) exit 75 ;;
         esac"#;
-    let mut worker = Running::worker(&format!("{queue} --bind {queue}:order.* --retry 20ms,40ms --json"), script);
-    run_with(&format!("publish -e {queue} -k order.new"), "good\nflaky\nbad\ncrash\nhopeless\n").ok();
+    let mut worker = Running::worker(
+        &format!("{queue} --bind {queue}:order.* --retry 20ms,40ms --json"),
+        script,
+    );
+    run_with(&format!("publish -e {queue} -k order.new"), "good\nflaky\nbad\ncrash\nhopeless\n")
+        .ok();
     wait_for_depth(&format!("{queue}.dlq"), 3).await;
     worker.wait_for("flaky 2 order.new");
 
     let status = run(&format!("status {queue} --retry 20ms,40ms --json")).ok().json();
-    let row = |suffix, role, ready, consumers| {
-        json!({ "name": format!("{queue}{suffix}"), "role": role, "ready": ready, "consumers": consumers })
-    };
-    let rows = [row("", "work", 0, 1), row(".retry.20ms", "delay", 0, 0), row(".retry.40ms", "delay", 0, 0), row(".dlq", "dlq", 3, 0)];
+    let row = |suffix, role, ready, consumers| json!({ "name": format!("{queue}{suffix}"), "role": role, "ready": ready, "consumers": consumers });
+    let rows = [
+        row("", "work", 0, 1),
+        row(".retry.20ms", "delay", 0, 0),
+        row(".retry.40ms", "delay", 0, 0),
+        row(".dlq", "dlq", 3, 0),
+    ];
     assert_eq!(status["queues"], json!(rows));
     assert!(worker.terminate().ok().out.contains(r#""handled":2,"#));
 
     let letters = run(&format!("dlq peek {queue} --json")).ok().json_lines();
     let failure = |body| &letters.iter().find(|letter| letter["body"] == body).unwrap()["failure"];
     let error = failure("bad")["error"].as_str().unwrap();
-    assert!(error.starts_with("exit status: 3: …") && error.ends_with("5000\nno such article"), "{error}");
+    assert!(
+        error.starts_with("exit status: 3: …") && error.ends_with("5000\nno such article"),
+        "{error}"
+    );
     assert!(failure("crash")["error"].as_str().unwrap().contains("SIGKILL"));
     assert_eq!(failure("hopeless")["count"], 3);
 }
@@ -43,7 +53,8 @@ async fn metadata_reaches_the_program_as_text_under_its_own_prefix() {
     let (queue, channel) = (unique("work"), channel().await);
     channel.declare_exchange(&Exchange::fanout(&queue)).await.unwrap();
     let mut command = kit(&format!("work {queue} --retry none --bind {queue}: -- env"));
-    let mut worker = Running::start(command.env("AMQP_HEADER_STALE", "1").env("AMQP_REPLY_TO", "stale"));
+    let mut worker =
+        Running::start(command.env("AMQP_HEADER_STALE", "1").env("AMQP_REPLY_TO", "stale"));
     worker.wait_for("consuming \"");
 
     let headers = Table::new()
@@ -51,7 +62,11 @@ async fn metadata_reaches_the_program_as_text_under_its_own_prefix() {
         .with("a=b c", "$(echo run) `x`")
         .with("nul", "a\0b")
         .with("list", &Array::from_iter([1, 2]));
-    let properties = Properties { message_id: Some("id-1".into()), headers: Some(headers.view()), ..Properties::default() };
+    let properties = Properties {
+        message_id: Some("id-1".into()),
+        headers: Some(headers.view()),
+        ..Properties::default()
+    };
     // `env` never reads its input, which is more than a pipe holds.
     send(Publish::new(&queue, "some.key", vec![0; 1 << 20]).properties(properties)).await;
     worker.wait_for("AMQP_ROUTING_KEY=");
@@ -90,19 +105,23 @@ async fn sigterm_lets_running_programs_finish_and_gives_back_the_rest() {
 #[tokio::test]
 async fn a_time_out_kills_the_program_with_what_it_started() {
     let queue = unique("work");
-    let worker = Running::worker(&format!("{queue} --retry none --timeout 2s"), "sleep 60 & echo $!; wait");
+    let worker =
+        Running::worker(&format!("{queue} --retry none --timeout 2s"), "sleep 60 & echo $!; wait");
     run_with(&format!("publish -k {queue}"), "slow\n").ok();
     wait_for_depth(&format!("{queue}.dlq"), 1).await;
 
     let stat = format!("/proc/{}/stat", worker.out().trim().parse::<u32>().unwrap());
-    wait_until("the grandchild is gone", || !std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z")));
+    wait_until("the grandchild is gone", || {
+        !std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z"))
+    });
     assert!(run(&format!("dlq peek {queue}")).ok().out.contains("timed out after 2s"));
 }
 
 #[test]
 fn a_missing_program_is_refused_before_any_message_is_taken() {
     let queue = unique("work");
-    run(&format!("work {queue} -- no-such-program")).fails("\"no-such-program\" is not an executable file");
+    run(&format!("work {queue} -- no-such-program"))
+        .fails("\"no-such-program\" is not an executable file");
     assert_eq!(node().queue(&queue), None);
 }
 
@@ -113,7 +132,9 @@ async fn status_follows_a_queue_and_names_what_is_missing() {
     run("status no-such-queue").fails("there is no queue \"no-such-queue\"");
     assert!(run(&format!("status {queue}")).ok().out.contains("missing"));
 
-    let mut watch = Running::start(&mut kit(&format!("status {queue} --retry none --watch --interval 50ms --json")));
+    let mut watch = Running::start(&mut kit(&format!(
+        "status {queue} --retry none --watch --interval 50ms --json"
+    )));
     watch.wait_for(r#""ready":0"#);
     fill_dlq(&queue, 2);
     watch.wait_for(r#""ready":2"#);

@@ -95,7 +95,8 @@ impl Ledger {
             counts.duplicates += u64::from(place == Place::Handler);
             return;
         };
-        *(if place == Place::Handler { &mut counts.handled } else { &mut counts.dead_lettered }) += 1;
+        *(if place == Place::Handler { &mut counts.handled } else { &mut counts.dead_lettered }) +=
+            1;
         entry.arrived = true;
         if let Some(promise) = entry.promise {
             counts.missing -= u64::from(promise == Promise::Arrives);
@@ -132,7 +133,9 @@ mod tests {
         let mut ledger = Ledger::default();
         let number = ledger.send();
         ledger.published(number, &Err(PublishError::NotSent(Closed)));
-        [Some(number), Some(99), None].into_iter().for_each(|number| ledger.arrived(number, Place::Handler));
+        [Some(number), Some(99), None]
+            .into_iter()
+            .for_each(|number| ledger.arrived(number, Place::Handler));
         assert_eq!(ledger.counts.wrong, 3);
     }
 }

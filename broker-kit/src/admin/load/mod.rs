@@ -135,7 +135,9 @@ impl Load {
         for queue in &topology.queues {
             channel.delete_queue(&queue.name, DeleteCondition::Always).await?;
         }
-        for exchange in topology.exchanges.iter().map(|exchange| &exchange.name).chain([&self.queue]) {
+        for exchange in
+            topology.exchanges.iter().map(|exchange| &exchange.name).chain([&self.queue])
+        {
             channel.delete_exchange(exchange, DeleteCondition::Always).await?;
         }
         Ok(())

@@ -66,8 +66,8 @@ impl Samples {
     }
 
     pub(super) fn percentiles(&self) -> Latency {
-        let [p50, p90, p99, p999, max] =
-            [0.5, 0.9, 0.99, 0.999, 1.0].map(|share| Duration::from_micros(self.0.value_at_quantile(share)));
+        let [p50, p90, p99, p999, max] = [0.5, 0.9, 0.99, 0.999, 1.0]
+            .map(|share| Duration::from_micros(self.0.value_at_quantile(share)));
         Latency { p50, p90, p99, p999, max }
     }
 }

@@ -54,13 +54,20 @@ pub(super) async fn run(
     let window = load.in_flight.unwrap_or(if load.packs { 10_000 } else { 1000 });
     let window = window.min(MAX_BYTES_IN_FLIGHT / load.size);
     let publisher = broker.publisher(exchange.clone()).max_in_flight(window);
-    let publisher = if load.packs { publisher.packing(Packing::ordered()) } else { publisher }.await?;
+    let publisher =
+        if load.packs { publisher.packing(Packing::ordered()) } else { publisher }.await?;
     let admin = QueueAdmin::new(broker, load.work_queue())?;
 
-    let run = Arc::new(Run { load: load.clone(), began: Instant::now(), books: Mutex::default(), caught_up: Default::default() });
+    let run = Arc::new(Run {
+        load: load.clone(),
+        began: Instant::now(),
+        books: Mutex::default(),
+        caught_up: Default::default(),
+    });
     let handler = run.clone();
     let worker = broker.worker(load.work_queue()).bind(exchange, KEY).retry(load.ladder());
-    let worker = worker.start(move |message: Message| async move { handler.handle(&message) }).await?;
+    let worker =
+        worker.start(move |message: Message| async move { handler.handle(&message) }).await?;
 
     let start = run.began.elapsed();
     let work = async {
@@ -82,7 +89,9 @@ pub(super) async fn run(
 
     let books = lock(&run.books);
     let counts = books.ledger.counts;
-    let rate = |count: u64, end: Duration| count as f64 / end.saturating_sub(start).max(millis(1)).as_secs_f64();
+    let rate = |count: u64, end: Duration| {
+        count as f64 / end.saturating_sub(start).max(millis(1)).as_secs_f64()
+    };
     Ok(LoadReport {
         counts,
         publish_rate: rate(counts.confirmed, books.last_confirm),
@@ -106,7 +115,8 @@ impl Run {
             self.wait_for_the_handler(index, window).await;
             let Ok(room) = sent.reserve().await else { return };
 
-            let (number, at) = (lock(&self.books).ledger.send(), due.unwrap_or_else(|| self.began.elapsed()));
+            let (number, at) =
+                (lock(&self.books).ledger.send(), due.unwrap_or_else(|| self.began.elapsed()));
             body.fill(number as u8);
             body[..8].copy_from_slice(&number.to_be_bytes());
             body[8..STAMP_BYTES].copy_from_slice(&(at.as_micros() as u64).to_be_bytes());
@@ -151,7 +161,9 @@ impl Run {
         self.caught_up.notify_one();
         match (self.load.fails, number % 100) {
             (true, 0) if number % 1000 == 0 => return Err(Failure::permanent("fails on purpose")),
-            (true, 50) if message.attempt() == 1 => return Err(Failure::transient("fails once on purpose")),
+            (true, 50) if message.attempt() == 1 => {
+                return Err(Failure::transient("fails once on purpose"));
+            }
             (true, 50) => {}
             _ => {
                 books.deliveries.add(now.saturating_sub(at));
@@ -166,8 +178,10 @@ impl Run {
     fn read(&self, body: &[u8]) -> Option<(u64, Duration)> {
         let (number, rest) = body.split_first_chunk()?;
         let (at, filling) = rest.split_first_chunk()?;
-        let is_intact = body.len() == self.load.size && filling.iter().fold(0, |odd, byte| odd | (byte ^ number[7])) == 0;
-        is_intact.then(|| (u64::from_be_bytes(*number), Duration::from_micros(u64::from_be_bytes(*at))))
+        let is_intact = body.len() == self.load.size
+            && filling.iter().fold(0, |odd, byte| odd | (byte ^ number[7])) == 0;
+        is_intact
+            .then(|| (u64::from_be_bytes(*number), Duration::from_micros(u64::from_be_bytes(*at))))
     }
 
     /// Waits until every confirmed message is handled or in the DLQ. If time runs out first, gives
@@ -195,14 +209,20 @@ impl Run {
                 None => vec![letter.body().clone()],
             };
             for body in bodies {
-                lock(&self.books).ledger.arrived(self.read(&body).map(|(number, _)| number), Place::Dlq);
+                lock(&self.books)
+                    .ledger
+                    .arrived(self.read(&body).map(|(number, _)| number), Place::Dlq);
             }
             acker.ack()?;
         }
         scan.close().await
     }
 
-    async fn watch(&self, broker: &Broker, mut observe: impl FnMut(Duration, LoadCounts)) -> Infallible {
+    async fn watch(
+        &self,
+        broker: &Broker,
+        mut observe: impl FnMut(Duration, LoadCounts),
+    ) -> Infallible {
         let (mut events, mut ticks) = (broker.events(), interval(millis(250)));
         loop {
             tokio::select! {

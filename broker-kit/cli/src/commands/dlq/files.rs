@@ -29,7 +29,11 @@ pub struct Import {
     file: Option<PathBuf>,
 }
 
-pub async fn export(global: &Global, broker: &Broker, Export { choice, file }: Export) -> anyhow::Result<()> {
+pub async fn export(
+    global: &Global,
+    broker: &Broker,
+    Export { choice, file }: Export,
+) -> anyhow::Result<()> {
     let browser = choice.admin(broker)?.browse(choice.selection()).await?;
     let Some(path) = file.filter(|path| path != Path::new("-")) else {
         let count = browser.export(tokio::io::stdout(), |_| ()).await?;
@@ -40,7 +44,8 @@ pub async fn export(global: &Global, broker: &Broker, Export { choice, file }: E
     ensure!(!path.exists(), "{path:?} exists; name a new file");
     let mut partial = path.clone().into_os_string();
     partial.push(".partial");
-    let mut file = File::create(&partial).await.with_context(|| format!("cannot create {partial:?}"))?;
+    let mut file =
+        File::create(&partial).await.with_context(|| format!("cannot create {partial:?}"))?;
 
     let bar = output::progress(Some(choice.reach(browser.depth())));
     let count = browser.export(&mut file, |examined| bar.set_position(examined)).await?;
@@ -50,14 +55,23 @@ pub async fn export(global: &Global, broker: &Broker, Export { choice, file }: E
     Ok(output::report(global, &json!({ "exported": count }), format_args!("{count} exported"))?)
 }
 
-pub async fn import(global: &Global, broker: &Broker, Import { target, file }: Import) -> anyhow::Result<()> {
+pub async fn import(
+    global: &Global,
+    broker: &Broker,
+    Import { target, file }: Import,
+) -> anyhow::Result<()> {
     let path = file.as_deref();
     // Mending a line and starting again would otherwise repeat the lines before it.
     let total = match path.is_some_and(Path::is_file) {
-        true => Some(check_export(options::input(path).await?).await.context("nothing was imported")?),
+        true => {
+            Some(check_export(options::input(path).await?).await.context("nothing was imported")?)
+        }
         false => None,
     };
     let mut tally = Tally::new(global, total);
-    let report = target.admin(broker)?.import(options::input(path).await?, |outcome| tally.add(outcome)).await?;
+    let report = target
+        .admin(broker)?
+        .import(options::input(path).await?, |outcome| tally.add(outcome))
+        .await?;
     tally.finish(report, "imported")
 }

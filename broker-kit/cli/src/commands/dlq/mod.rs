@@ -66,12 +66,15 @@ impl Choice {
 
     fn selection(&self) -> Selection {
         let selection = self.id.iter().fold(Selection::all(), Selection::id);
-        let selection = self.error.as_deref().into_iter().fold(selection, Selection::error_containing);
+        let selection =
+            self.error.as_deref().into_iter().fold(selection, Selection::error_containing);
         self.limit.into_iter().fold(selection, Selection::limit)
     }
 
     /// How many of `depth` messages will be examined, at most.
     fn reach(&self, depth: u64) -> u64 {
-        self.limit.filter(|_| self.id.is_empty() && self.error.is_none()).map_or(depth, |limit| limit.min(depth))
+        self.limit
+            .filter(|_| self.id.is_empty() && self.error.is_none())
+            .map_or(depth, |limit| limit.min(depth))
     }
 }

@@ -44,7 +44,12 @@ pub async fn run(global: &Global, broker: &Broker, arguments: Arguments) -> anyh
 }
 
 /// Prints what `browser` selects, and then the summary by error.
-pub async fn list(global: &Global, mut browser: Browser, detail: Detail, verb: &str) -> anyhow::Result<()> {
+pub async fn list(
+    global: &Global,
+    mut browser: Browser,
+    detail: Detail,
+    verb: &str,
+) -> anyhow::Result<()> {
     let (depth, mut selected, mut summary) = (browser.depth(), 0, ErrorSummary::default());
     let bar = output::progress(Some(depth));
     while let Some(letter) = browser.next().await? {

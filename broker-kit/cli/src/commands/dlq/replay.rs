@@ -46,13 +46,20 @@ pub async fn run(global: &Global, broker: &Broker, arguments: Arguments) -> anyh
         bar.set_position(position);
         let Some(error) = error else { return moved += 1 };
         let json = json!({ "id": id.map(|id| id.to_string_lossy()), "error": error.to_string() });
-        output::report_failure(global, &bar, &json, format_args!("message {:?}: {error}", id.unwrap_or_default()));
+        output::report_failure(
+            global,
+            &bar,
+            &json,
+            format_args!("message {:?}: {error}", id.unwrap_or_default()),
+        );
     };
     let report = replay.run_until(options::interruption()?, observe).await;
     bar.finish_and_clear();
     let ReplayReport { replayed, failed, finished, .. } = match moved {
         0 => report?,
-        _ => report.with_context(|| format!("stopped after {moved} messages, some of which may be in the DLQ too"))?,
+        _ => report.with_context(|| {
+            format!("stopped after {moved} messages, some of which may be in the DLQ too")
+        })?,
     };
 
     let json = json!({ "replayed": replayed, "failed": failed, "finished": finished });
