@@ -1,0 +1,17 @@
+//! The service layer, as its users see it, against RabbitMQ. A module for each topic.
+
+mod alarms;
+mod connecting;
+mod copies;
+mod flow;
+mod handlers;
+mod health;
+mod ordering;
+mod poison;
+mod publishing;
+mod rabbitmq_4_3;
+mod recovery;
+mod retry;
+mod shutdown;
+mod support;
+mod topology;

@@ -1,0 +1,113 @@
+//! A message that kills the process that handles it.
+
+use broker_kit::{Broker, Message, WorkerBuilder, millis};
+use broker_kit_tests::{eventually, soon};
+use tokio::sync::Notify;
+
+use crate::support::*;
+
+/// Runs a service again and again, and ends it without a word whenever it meets `poison`, until
+/// the DLQ holds a message and the queue none. Gives the number of crashes.
+pub async fn crash_loop(
+    rig: &Rig,
+    poison: &'static str,
+    handled: &Seen<String>,
+    adjust: fn(WorkerBuilder) -> WorkerBuilder,
+) -> usize {
+    for crashes in 0..25 {
+        let (rabbit, queue, handled) = (rig.rabbit, rig.queue.clone(), handled.clone());
+        let life = move || async move {
+            let crash = std::sync::Arc::new(Notify::new());
+            let trigger = crash.clone();
+            let handler = move |message: Message| async move {
+                if body(&message) == poison {
+                    // Late enough for a worker that widens to have its neighbours in hand.
+                    tokio::time::sleep(millis(30)).await;
+                    trigger.notify_one();
+                    std::future::pending::<()>().await;
+                }
+                tokio::time::sleep(millis(if message.redelivered() { 0 } else { 500 })).await;
+                handled.push(body(&message));
+                Ok(())
+            };
+            let broker = Broker::connect(rabbit.url()).await.unwrap();
+            let worker = adjust(broker.worker(&queue).retry([DELAY])).start(handler).await.unwrap();
+            let is_done = async || {
+                worker.stats().dead_lettered > 0
+                    && rabbit.queue(&queue).is_some_and(|left| left.ready + left.unacked == 0)
+            };
+            tokio::select! {
+                () = crash.notified() => true,
+                () = eventually("the queue is empty", is_done) => false,
+            }
+        };
+        // Dropping a runtime drops its sockets, and none of its tasks gets to say goodbye.
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        if !tokio::task::spawn_blocking(move || runtime().block_on(life())).await.unwrap() {
+            return crashes;
+        }
+        let is_back = async || rig.rabbit.queue(&rig.queue).unwrap().consumers == 0;
+        eventually("the broker has noticed the crash", is_back).await;
+    }
+    panic!("the service never stopped crashing");
+}
+
+async fn assert_poison_dies_alone(rig: &Rig, adjust: fn(WorkerBuilder) -> WorkerBuilder) {
+    adjust(rig.worker()).start(succeed).await.unwrap().stop().await;
+    rig.fill(30).await;
+    let handled = Seen::new();
+    let crashes = crash_loop(rig, "1", &handled, adjust).await;
+    assert!((2..=9).contains(&crashes), "{crashes} crashes");
+
+    let dead = rig.take_all(&rig.dlq()).await;
+    assert_eq!(dead.iter().map(text).collect::<Vec<_>>(), ["1"]);
+    assert!(reason(&dead[0]).contains("may crash its consumer"));
+    let handled = std::collections::BTreeSet::from_iter(handled.all());
+    assert_eq!(handled.len(), 29);
+}
+
+#[tokio::test]
+async fn poison_reaches_the_dlq_alone_within_about_eight_crashes() {
+    assert_poison_dies_alone(&Rig::new().await, |worker| worker).await;
+}
+
+#[tokio::test]
+async fn poison_reaches_the_dlq_alone_under_an_ordered_worker_too() {
+    assert_poison_dies_alone(&Rig::new().await, |worker| worker.ordered().prefetch(30)).await;
+}
+
+#[tokio::test]
+async fn a_worker_that_starts_on_a_backlog_widens_at_once() {
+    let (rig, gate) = (Rig::new().await, Gate::new());
+    rig.declare_worker().await;
+    rig.fill(60).await;
+    gate.guard(rig.worker()).await;
+    gate.arrived.until(50).await;
+}
+
+#[tokio::test]
+async fn innocent_suspects_run_alone_and_the_worker_widens_after_them() {
+    let (rig, proxy) = Rig::proxied().await;
+    let (gate, later) = (Gate::new(), Gate::new());
+    let gates = (gate.clone(), later.clone());
+    let handler = move |body: String| if body == "later" { gates.1 } else { gates.0 }.pass(body);
+    let worker = rig.worker().start(handler).await.unwrap();
+    rig.fill(5).await;
+    for arrivals in [5, 10] {
+        gate.arrived.until(arrivals).await;
+        proxy.cut_all();
+    }
+    still_waits(gate.arrived.until(11)).await;
+    gate.open();
+    gate.arrived.until(15).await;
+    rig.until_settled().await;
+
+    for _ in 0..5 {
+        rig.put("later").await;
+    }
+    later.arrived.until(5).await;
+    later.open();
+    assert!(soon(worker.stop()).await.is_clean());
+    assert_eq!(worker.stats().dead_lettered, 0);
+}
