@@ -28,7 +28,8 @@ async fn a_handler_takes_the_body_as_json_text_or_bytes_and_its_success_acks() {
     assert_eq!(seen.until(2).await, bodies.map(|body| (vec![1, 2], body.to_owned(), true)));
     rig.until_settled().await;
     let stats = worker.stats();
-    assert_eq!((stats.consumed, stats.handled, stats.running), (2, 2, 0));
+    assert_eq!((stats.consumed, stats.handled), (2, 2));
+    eventually("no handler runs", async || worker.stats().running == 0).await;
 }
 
 #[tokio::test]
@@ -157,7 +158,6 @@ async fn the_input_is_acked_only_after_what_its_handler_published_is_confirmed()
     let (rig, proxy) = Rig::proxied().await;
     let (output, gate) = (rig.name("output"), Gate::new());
     rig.admin.declare_queue(&Queue::classic(&output)).await.unwrap();
-    let publisher = rig.broker.publisher(broker_kit::Exchange::default_exchange()).await.unwrap();
     let (waiting, target) = (gate.clone(), output.clone());
     let handler = move |body: String, context: Context| async move {
         context.publish("", &target, "opens the channel").await?;
@@ -174,7 +174,7 @@ async fn the_input_is_acked_only_after_what_its_handler_published_is_confirmed()
     gate.open();
     rig.until_holds(&output, 2, 0).await;
     still_waits(rig.until_settled()).await;
-    assert_eq!((worker.stats().handled, publisher.stats().accepted), (0, 0));
+    assert_eq!(worker.stats().handled, 0);
     proxy.resume();
     rig.until_settled().await;
 }

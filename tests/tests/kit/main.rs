@@ -1,12 +1,14 @@
 //! The service layer, as its users see it, against RabbitMQ. A module for each topic.
 
 mod alarms;
+mod batches;
 mod connecting;
 mod copies;
 mod flow;
 mod handlers;
 mod health;
 mod ordering;
+mod packing;
 mod poison;
 mod publishing;
 mod rabbitmq_4_3;
@@ -15,3 +17,4 @@ mod retry;
 mod shutdown;
 mod support;
 mod topology;
+mod unpacking;

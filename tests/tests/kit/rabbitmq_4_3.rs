@@ -32,7 +32,8 @@ async fn start(gate: &Gate, worker: WorkerBuilder, peer: &mut Peer) -> (u16, Str
 #[tokio::test]
 async fn a_consumer_time_out_is_answered_with_a_cancel_of_our_own_and_a_new_consumer() {
     let ((broker, mut peer, _listener), gate) = (connect().await, Gate::new());
-    let (channel, tag) = start(&gate, broker.worker("q").attach().ordered(), &mut peer).await;
+    let worker = broker.worker(Queue::quorum("q").single_active_consumer()).attach();
+    let (channel, tag) = start(&gate, worker, &mut peer).await;
     peer.deliver(channel, &tag, 1, b"slow").await;
     gate.arrived.until(1).await;
 

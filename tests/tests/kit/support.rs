@@ -107,6 +107,21 @@ impl Rig {
         soon(self.admin.publish(&publish).await.unwrap()).await.unwrap();
     }
 
+    /// Puts in one batch with the id `batch`, written the way Spring AMQP writes them.
+    pub async fn put_batch(&self, bodies: &[impl AsRef<str>]) {
+        let headers = broker_kit::Table::new()
+            .with("springBatchFormat", "lengthHeader4")
+            .with("amqp_batchSize", bodies.len() as i32)
+            .with("tenant", "acme");
+        let framed = |body: &str| [&(body.len() as u32).to_be_bytes(), body.as_bytes()].concat();
+        let body: Vec<u8> = bodies.iter().flat_map(|body| framed(body.as_ref())).collect();
+        self.put_with(
+            Properties { message_id: Some("batch".into()), ..with_headers(&headers) },
+            body,
+        )
+        .await;
+    }
+
     /// Puts in messages with the bodies `0`, `1` and so on.
     pub async fn fill(&self, count: usize) {
         let (exchange, mut confirms) = (self.exchange().name, Vec::new());
