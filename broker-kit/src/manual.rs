@@ -10,4 +10,7 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    failures: "docs/failures.md",
+    guide: "docs/guide.md",
+    packs: "docs/packs.md",
 }
