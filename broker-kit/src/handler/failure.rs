@@ -168,3 +168,72 @@ fn is_io_or_timeout(error: &(dyn Error + 'static)) -> bool {
         || error.is::<io::Error>()
         || error.is::<tokio::time::error::Elapsed>()
 }
+
+#[cfg(test)]
+mod tests {
+    use amqp_engine::{Error as Amqp, Refusal};
+
+    use super::*;
+
+    #[derive(Debug, thiserror::Error)]
+    #[error("cannot save")]
+    struct Wrapper(#[source] io::Error);
+
+    fn io() -> io::Error {
+        io::Error::other("disk full")
+    }
+
+    #[test]
+    fn io_errors_and_time_outs_are_transient_however_they_are_wrapped() {
+        let failures: [Failure; 10] = [
+            io().into(),
+            Wrapper(io()).into(),
+            BoxError::from(io()).into(),
+            Box::new(io()).into(),
+            Arc::new(io()).into(),
+            anyhow::Error::from(io()).into(),
+            anyhow::Error::from(Wrapper(io())).context("reserving").into(),
+            Amqp::from(io()).into(),
+            crate::Error::from(Amqp::Timeout("connecting")).into(),
+            Failure::transient("marked"),
+        ];
+        for failure in failures {
+            assert_eq!(failure.kind(), FailureKind::Transient, "{failure}");
+        }
+    }
+
+    #[test]
+    fn all_else_is_permanent_and_a_mark_decides() {
+        let failures: [Failure; 5] = [
+            "text".into(),
+            anyhow::anyhow!("timed out").into(),
+            fmt::Error.into(),
+            Failure::permanent(io()),
+            Failure::panicked(&7),
+        ];
+        for failure in failures {
+            assert_eq!(failure.kind(), FailureKind::Permanent, "{failure}");
+        }
+    }
+
+    #[test]
+    fn a_publish_is_transient_if_it_may_yet_succeed() {
+        let kind = |error: PublishError| Failure::from(error).kind();
+        assert_eq!(kind(PublishError::NotSent(Amqp::Full)), FailureKind::Transient);
+        assert_eq!(kind(PublishError::Unknown(Amqp::Closed)), FailureKind::Transient);
+        assert_eq!(kind(PublishError::Refused(Refusal::Nacked)), FailureKind::Transient);
+        let too_large = Amqp::BodyTooLarge { size: 2, limit: 1 };
+        assert_eq!(kind(PublishError::NotSent(too_large)), FailureKind::Permanent);
+        let unroutable = PublishError::Unroutable { exchange: "x".into(), routing_key: "k".into() };
+        assert_eq!(kind(unroutable), FailureKind::Permanent);
+    }
+
+    #[test]
+    fn the_text_gives_each_cause_once() {
+        let failure = Failure::from(anyhow::Error::from(Wrapper(io())).context("reserving"));
+        assert_eq!(failure.to_string(), "reserving: cannot save: disk full");
+        assert!(failure.find::<Wrapper>().is_some());
+        let quoting = PublishError::NotSent(Amqp::Full);
+        assert_eq!(Failure::from(quoting.clone()).to_string(), quoting.to_string());
+    }
+}

@@ -76,11 +76,101 @@ impl CountingId {
 
 #[cfg(test)]
 mod tests {
+    use amqp_engine::{Message, Properties, Publish, Table};
+    use bytes::BytesMut;
+
+    use super::*;
+
+    /// An item's body, id, correlation id and headers.
+    type Parts = (Vec<u8>, Option<Vec<u8>>, Option<Vec<u8>>, Table);
+
+    fn parts(message: &Message) -> Parts {
+        let properties = message.properties();
+        let [id, correlation_id] = [properties.message_id, properties.correlation_id]
+            .map(|text| text.map(|text| text.as_bytes().to_vec()));
+        (message.body().to_vec(), id, correlation_id, properties.headers.unwrap_or_default().into())
+    }
+
+    /// Items that mostly continue a run, and break it in every way now and then.
+    fn random_items(random: &mut fastrand::Rng) -> Vec<Parts> {
+        let mut counter = *random.choice(&[0, 0xfe, u64::MAX - 3]).unwrap();
+        let (mut correlation_id, mut headers) = (None, Table::new());
+        let item = |_| {
+            counter = counter.wrapping_add(1);
+            let mut id = Some(format!("id-{counter:016x}").into_bytes());
+            match random.u8(..20) {
+                0 => id = None,
+                1 => id = Some(vec![random.u8(..); random.usize(..=255)]),
+                2 => id = Some(format!("id-{counter:016X}").into_bytes()),
+                3 => correlation_id = random.bool().then(|| vec![b'c'; random.usize(..=255)]),
+                4 => headers = (0..random.u8(..4)).map(|n| (&"abcd"[n.into()..], n)).collect(),
+                _ => {}
+            }
+            (vec![random.u8(..); random.usize(..100)], id, correlation_id.clone(), headers.clone())
+        };
+        (0..200).map(item).collect()
+    }
+
+    fn write(items: &[Parts], max_bytes: usize) -> Vec<Message> {
+        let (mut writers, mut scratch) = (Vec::<PackWriter>::new(), BytesMut::new());
+        for (body, id, correlation_id, headers) in items {
+            let publish = Publish::new("x", "key", body).properties(Properties {
+                message_id: id.as_ref().map(Into::into),
+                correlation_id: correlation_id.as_ref().map(Into::into),
+                headers: Some(headers.view()).filter(|headers| !headers.is_empty()),
+                ..Properties::default()
+            });
+            let item =
+                Item::new(&publish, Default::default(), headers.view(), &mut scratch).unwrap();
+            if !writers.last_mut().is_some_and(|writer| writer.push(&item, max_bytes)) {
+                writers.push(PackWriter::new(&item));
+            }
+        }
+        let deliver = |pack: Publish<'_>| {
+            Message::new(pack.exchange, pack.routing_key, &pack.properties, pack.body.to_bytes())
+        };
+        writers.into_iter().map(|writer| writer.finish(deliver).unwrap()).collect()
+    }
+
+    #[test]
+    fn what_is_written_is_read_back() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (items, max_bytes) = (random_items(&mut random), 1 << random.u8(7..17));
+            let mut read = Vec::new();
+            for message in write(&items, max_bytes) {
+                assert!(message.body().len() <= max_bytes, "seed {seed}");
+                assert!(message.size() - message.body().len() < 8000, "seed {seed}");
+                match Unpacker::is_pack(&message) {
+                    true => read.extend(Unpacker::new(&message).unwrap().map(|item| parts(&item))),
+                    false => read.push(parts(&message)),
+                }
+            }
+            assert_eq!(read, items, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn counting_ids_take_one_run() {
+        let item = |n: u64| (vec![], Some(counter_digits(n).to_vec()), None, Table::new());
+        let packs = write(&(0..256).map(item).collect::<Vec<_>>(), 1 << 16);
+        let runs = packs[0].properties().header(ITEMS_HEADER).unwrap().as_bytes().unwrap();
+        assert_eq!(runs, b"\x01\x01\x00\x01\x100000000000000000");
+    }
+
+    #[test]
+    fn a_small_pack_cannot_unpack_to_gigabytes() {
+        let headers = Table::new().with(FORMAT_HEADER, FORMAT).with("padding", &[0; 100_000][..]);
+        let properties = Properties { headers: Some(headers.view()), ..Properties::default() };
+        let pack = Message::new("x", "key", &properties, vec![0; 400_000].into()).unwrap();
+        assert!(Unpacker::new(&pack).unwrap_err().to_string().contains("over 64 MiB"));
+    }
+
     #[test]
     fn counter_digits_are_hexadecimal() {
         let mut random = fastrand::Rng::with_seed(1);
         for counter in [0, 9, 10, u64::MAX].into_iter().chain((0..1000).map(|_| random.u64(..))) {
-            assert_eq!(super::counter_digits(counter), format!("{counter:016x}").as_bytes());
+            assert_eq!(counter_digits(counter), format!("{counter:016x}").as_bytes());
         }
     }
 }

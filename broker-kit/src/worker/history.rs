@@ -203,3 +203,79 @@ fn is_the_brokers(key: ShortStr<'_>) -> bool {
         || key.starts_with(b"x-first-death-")
         || key.starts_with(b"x-last-death-")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(exchange: &str, headers: &Table) -> Message {
+        let properties = Properties { headers: Some(headers.view()), ..Properties::default() };
+        Message::new(exchange, "key", &properties, Default::default()).unwrap()
+    }
+
+    fn history(message: &Message) -> History<'_> {
+        History::of(message, &Layout::new("q".into(), &[]).unwrap())
+    }
+
+    fn fail(message: &Message, at: u64) -> Table {
+        history(message).copy_headers(&message.properties(), Some(&Failed::new(&"why", 1, at)))
+    }
+
+    #[test]
+    fn a_record_is_believed_only_from_the_queues_own_exchange() {
+        let record = Table::new().with(FAILURES, 3).with(EXCHANGE, "orders").with(ROUTING_KEY, "k");
+        let seen = |exchange| {
+            let message = message(exchange, &record);
+            let History { exchange, routing_key, failures, .. } = history(&message);
+            format!("{exchange} {routing_key} {failures}")
+        };
+        assert_eq!(seen("q.dlx"), "orders k 3");
+        assert_eq!(seen("other.dlx"), "other.dlx key 0");
+    }
+
+    #[test]
+    fn the_count_is_clamped() {
+        for (count, expected) in
+            [(Value::I64(i64::MAX), 1_000_000), ((-1).into(), 0), ("3".into(), 0)]
+        {
+            let message = message("q.dlx", &Table::new().with(FAILURES, count));
+            assert_eq!(history(&message).failures, expected);
+        }
+    }
+
+    #[test]
+    fn a_second_failure_keeps_the_first_route_and_time() {
+        let first = fail(&message("orders", &Table::new()), 100);
+        let second = fail(&message("q.dlx", &first), 200);
+        assert_eq!(second.get(FAILURES), Some(Value::I64(2)));
+        assert_eq!(second.get(EXCHANGE), Some("orders".into()));
+        assert_eq!(second.get(FIRST_FAILED_AT), Some(Value::Timestamp(100)));
+        assert_eq!(second.get(LAST_FAILED_AT), Some(Value::Timestamp(200)));
+    }
+
+    #[test]
+    fn a_copy_drops_the_brokers_headers_and_forged_ones() {
+        let dropped = [
+            "x-death",
+            "x-first-death-queue",
+            "x-last-death-reason",
+            "x-delivery-count",
+            "x-acquired-count",
+            "BCC",
+            USER_ID,
+        ];
+        let headers = dropped.into_iter().chain(["x-deathly"]).map(|key| (key, 1)).collect();
+        let copy = fail(&message("orders", &headers), 0);
+        assert_eq!(dropped.map(|key| copy.get(key)), [None; 7]);
+        assert_eq!(copy.get("x-deathly"), Some(1.into()));
+    }
+
+    #[test]
+    fn a_long_reason_is_cut_between_characters() {
+        for padding in 0..4 {
+            let reason = Failed::new(&("x".repeat(padding) + &"🦀".repeat(1000)), 1, 0).reason;
+            assert!((MAX_ERROR_BYTES - 3..=MAX_ERROR_BYTES).contains(&reason.len()));
+            assert!(reason.ends_with("🦀…"));
+        }
+    }
+}

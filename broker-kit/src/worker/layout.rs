@@ -223,3 +223,65 @@ impl Step {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(layout: &Layout) -> Vec<String> {
+        layout.topology().queues.into_iter().map(|queue| queue.name).collect()
+    }
+
+    #[test]
+    fn each_distinct_delay_has_one_queue_named_after_it() {
+        let ladder =
+            [millis(500), secs(30), secs(30), millis(1500), Duration::from_micros(500_900)];
+        let layout = Layout::new("q".into(), &ladder).unwrap();
+        assert_eq!(
+            names(&layout),
+            ["q", "q.dlq", "q.retry.500ms", "q.retry.30s", "q.retry.1500ms"]
+        );
+    }
+
+    #[test]
+    fn only_a_transient_failure_climbs_the_ladder_and_only_to_its_end() {
+        let layout = Layout::new("q".into(), &[secs(5), secs(30)]).unwrap();
+        let transient =
+            [0, 1, 2, u32::MAX].map(|n| layout.after_failure(FailureKind::Transient, n));
+        assert_eq!(
+            transient,
+            [Step::Retry(secs(5)), Step::Retry(secs(30)), Step::Dead, Step::Dead]
+        );
+        assert_eq!(layout.after_failure(FailureKind::Permanent, 0), Step::Dead);
+    }
+
+    #[test]
+    fn the_users_own_arguments_are_kept() {
+        let queue = Queue::quorum("q").argument("x-delivery-limit", 5).argument("x-max-length", 9);
+        let declared = Layout::new(queue.into(), &[]).unwrap().topology().queues.remove(0);
+        assert_eq!(declared.arguments.get("x-delivery-limit"), Some(5.into()));
+        assert_eq!(declared.arguments.get("x-max-length"), Some(9.into()));
+    }
+
+    #[test]
+    fn a_short_lived_queue_has_nothing_beside_it() {
+        let layout = Layout::new(Queue::exclusive("q").into(), &[secs(5)]).unwrap();
+        assert_eq!((names(&layout), layout.exchange()), (vec!["q".to_owned()], None));
+    }
+
+    #[test]
+    fn what_the_broker_would_refuse_or_alter_is_refused_first() {
+        let longest = "q".repeat(255 - ".retry.5s".len());
+        assert!(Layout::new((&longest).into(), &[secs(5)]).is_ok());
+        for (queue, delay) in [
+            (Queue::quorum(longest), secs(30)),
+            (Queue::quorum("line\nbreak"), secs(5)),
+            (Queue::quorum(""), secs(5)),
+            (Queue::stream("q"), secs(5)),
+            (Queue::quorum("q"), Duration::from_micros(999)),
+            (Queue::quorum("q"), MAX_DELAY + millis(1)),
+        ] {
+            assert!(Layout::new(queue.clone().into(), &[delay]).is_err(), "{queue:?} {delay:?}");
+        }
+    }
+}
