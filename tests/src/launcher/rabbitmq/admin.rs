@@ -150,13 +150,20 @@ impl RabbitMq {
 
     /// [`Self::queue`] in another virtual host.
     pub fn queue_in(&self, vhost: &str, name: &str) -> Option<QueueCounts> {
-        // The usual figures of a quorum queue lag by up to 5 s, so ask its state machine.
+        // The usual figures of a quorum queue lag by up to 5 s, so ask its state machine. One
+        // that is being declared is listed before that can answer.
         let rows = self.eval_queue(
             vhost,
             name,
             "case amqqueue:get_type(Queue) of
                  rabbit_quorum_queue ->
-                     {ok, {_, Overview}, _} = ra:leader_query(amqqueue:get_pid(Queue), fun rabbit_fifo:overview/1),
+                     Ask = fun Again(Tries) ->
+                         case ra:leader_query(amqqueue:get_pid(Queue), fun rabbit_fifo:overview/1) of
+                             {error, _} when Tries > 0 -> timer:sleep(20), Again(Tries - 1);
+                             Answer -> Answer
+                         end
+                     end,
+                     {ok, {_, Overview}, _} = Ask(100),
                      [maps:get(Key, Overview) || Key <- [num_ready_messages, num_checked_out, num_consumers]];
                  _ ->
                      [N || {_, N} <- rabbit_amqqueue:info(Queue, [messages_ready, messages_unacknowledged, consumers])]
