@@ -9,7 +9,7 @@ use super::{Prefetch, Transmit};
 use crate::Error;
 
 /// How long acks wait for company in a burst: one tick of tokio's timer.
-pub(super) const HOLD: Duration = Duration::from_millis(1);
+const HOLD: Duration = Duration::from_millis(1);
 
 /// Below this prefetch, holding any ack would starve the consumer.
 const MIN_PREFETCH_TO_HOLD: u16 = 8;
@@ -67,6 +67,8 @@ pub(super) struct Acks {
     stragglers: BTreeSet<u64>,
     unsettled: usize,
     waiting: Vec<(u64, Settlement)>,
+    /// When the oldest of them has waited long enough.
+    due_at: Option<Instant>,
     /// Send once this many wait.
     batch: usize,
     /// Off in a transaction, where a rollback makes acked tags outstanding again.
@@ -83,6 +85,7 @@ impl Acks {
             stragglers: BTreeSet::new(),
             unsettled: 0,
             waiting: Vec::new(),
+            due_at: None,
             batch: 1,
             merging: true,
             last_arrival: None,
@@ -153,10 +156,25 @@ impl Acks {
         self.waiting.len()
     }
 
-    pub(super) fn flush(&mut self, flush: Flush, channel: u16, out: &mut Transmit) -> Flushed {
+    /// When to [`flush`](Self::flush) again, if anything is held.
+    pub(super) fn due_at(&self) -> Option<Instant> {
+        self.due_at
+    }
+
+    pub(super) fn flush(
+        &mut self,
+        flush: Flush,
+        now: Instant,
+        channel: u16,
+        out: &mut Transmit,
+    ) -> Flushed {
         let mut flushed = Flushed::default();
-        let holds = |acks: &Self| flush == Flush::Due && acks.may_hold();
-        if self.waiting.is_empty() || holds(self) {
+        if self.waiting.is_empty() {
+            return flushed;
+        }
+        let is_early = now < *self.due_at.get_or_insert(now + HOLD);
+        let holds = |acks: &Self| flush == Flush::Due && is_early && acks.may_hold();
+        if holds(self) {
             return flushed;
         }
         let mut send = |tag: u64, settlement: Settlement, multiple: bool| {
@@ -200,6 +218,8 @@ impl Acks {
             }
             self.waiting.clear();
         }
+        // The next batch gets a whole tick to fill.
+        self.due_at = self.due_at.filter(|_| !self.waiting.is_empty());
         flushed
     }
 

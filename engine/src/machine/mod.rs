@@ -89,7 +89,7 @@ pub struct Machine {
     control: BytesMut,
     secret_updates: VecDeque<oneshot::Sender<Result<Reply, Error>>>,
     channels: Channels,
-    /// The channels with held acks, and when those are due.
+    /// The channels with held acks, and when the first of those may be due.
     holding: Vec<ChannelKey>,
     hold_until: Option<Instant>,
     pacing: Pacing,
@@ -172,12 +172,7 @@ impl Machine {
     /// Acts on whatever deadlines `now` has reached.
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.hold_until.take_if(|until| *until <= now).is_some() {
-            for key in self.holding.drain(..) {
-                if let Some(channel) = self.channels.get(key) {
-                    channel.hold_expired = true;
-                }
-                self.channels.activate(key);
-            }
+            self.holding.drain(..).for_each(|key| self.channels.activate(key));
         }
         if self.pacing.resume_at().is_some_and(|at| at <= now) {
             self.pacing.pause_over().for_each(|key| self.channels.activate(key));
@@ -233,10 +228,10 @@ impl Machine {
             };
             match channel.take_turn(&mut turn) {
                 TurnEnd::More => self.channels.activate(key),
-                TurnEnd::Holding if self.holding.contains(&key) => {}
-                TurnEnd::Holding => {
+                TurnEnd::Holding(_) if self.holding.contains(&key) => {}
+                TurnEnd::Holding(until) => {
                     self.holding.push(key);
-                    self.hold_until.get_or_insert(now + acks::HOLD);
+                    self.hold_until = Some(self.hold_until.map_or(until, |other| other.min(until)));
                 }
                 TurnEnd::Idle => self.retire_if_closed(key),
             }

@@ -78,8 +78,6 @@ pub(super) struct Channel {
     /// Whether a delivery for an unknown consumer might be one that must not be settled.
     ever_no_ack: bool,
     acks: Acks,
-    /// Whether held acks have waited long enough.
-    pub(super) hold_expired: bool,
     barriers: Barriers,
 }
 
@@ -126,7 +124,6 @@ impl Channel {
             prefetch: Prefetch::default(),
             ever_no_ack: false,
             acks: Acks::new(),
-            hold_expired: false,
             barriers: Barriers::default(),
         };
         let last = match mode {

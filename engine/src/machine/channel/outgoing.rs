@@ -30,8 +30,8 @@ pub(in crate::machine) struct Turn<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::machine) enum TurnEnd {
     Idle,
-    /// Only acks are left, held for more to join them.
-    Holding,
+    /// Only acks are left, held until then for more to join them.
+    Holding(Instant),
     More,
 }
 
@@ -61,11 +61,13 @@ impl Channel {
 
         // A call may be a cancel or a commit, which every earlier ack has to precede.
         let position = self.calls.next_position();
-        let hurry = std::mem::take(&mut self.hold_expired)
-            || position != u64::MAX
-            || self.stage != Stage::Open;
-        let flushed =
-            self.acks.flush(if hurry { Flush::All } else { Flush::Due }, number, turn.out);
+        let hurry = position != u64::MAX || self.stage != Stage::Open;
+        let flushed = self.acks.flush(
+            if hurry { Flush::All } else { Flush::Due },
+            turn.now,
+            number,
+            turn.out,
+        );
         self.barriers.count(&flushed);
 
         let mut cursor = u64::MAX;
@@ -90,8 +92,7 @@ impl Channel {
             // Publishes may have waited behind the call that just left, or was dropped.
             _ if self.calls.next_position() != position => TurnEnd::More,
             Stage::Draining { deadline } => self.continue_closing(deadline, turn.out),
-            _ if self.acks.waiting() > 0 => TurnEnd::Holding,
-            _ => TurnEnd::Idle,
+            _ => self.acks.due_at().map_or(TurnEnd::Idle, TurnEnd::Holding),
         }
     }
 
