@@ -10,6 +10,7 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    engine: "docs/engine.md",
     failures: "docs/failures.md",
     guide: "docs/guide.md",
     packs: "docs/packs.md",
