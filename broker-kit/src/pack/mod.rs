@@ -162,8 +162,10 @@ mod tests {
     fn a_small_pack_cannot_unpack_to_gigabytes() {
         let headers = Table::new().with(FORMAT_HEADER, FORMAT).with("padding", &[0; 100_000][..]);
         let properties = Properties { headers: Some(headers.view()), ..Properties::default() };
-        let pack = Message::new("x", "key", &properties, vec![0; 400_000].into()).unwrap();
-        assert!(Unpacker::new(&pack).unwrap_err().to_string().contains("over 64 MiB"));
+        for (items, why) in [(1000, "over 64 MiB"), (65_537, "over 65,536 items")] {
+            let pack = Message::new("x", "key", &properties, vec![0; 4 * items].into()).unwrap();
+            assert!(Unpacker::new(&pack).unwrap_err().to_string().contains(why));
+        }
     }
 
     #[test]

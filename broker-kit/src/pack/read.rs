@@ -13,6 +13,9 @@ use super::{
 /// Each item gets a copy of the pack's properties, so a small message could cost gigabytes.
 const MAX_UNPACKED_PROPERTIES: usize = 64 << 20;
 
+/// Each item can cost a worker a copy under way, however small it is.
+const MAX_UNPACKED_ITEMS: usize = 1 << 16;
+
 /// The items of a pack or a Spring AMQP batch, as ordinary messages.
 ///
 /// Workers unpack by themselves; this is for those who consume with the [`engine`](crate::engine).
@@ -218,7 +221,11 @@ fn count_bodies(mut body: &[u8]) -> Result<usize, MalformedPack> {
         item.ok_or(MalformedPack("an item runs past the end of its body"))?;
         count += 1;
     }
-    if count == 0 { Err(MalformedPack("it holds no item")) } else { Ok(count) }
+    match count {
+        0 => Err(MalformedPack("it holds no item")),
+        1..=MAX_UNPACKED_ITEMS => Ok(count),
+        _ => Err(MalformedPack("it holds over 65,536 items")),
+    }
 }
 
 /// The pack's headers, overlaid with an item's own.

@@ -110,6 +110,21 @@ impl Shared {
         tasks.spawn(copy.run(message, ticket, step, failed));
     }
 
+    /// Whether more copies wait than may be parked. Prefetch alone does not keep them from that
+    /// when they come from packs.
+    pub(super) fn has_too_many_copies(&self) -> bool {
+        self.copier.waiting() > self.max_copies()
+    }
+
+    pub(super) async fn room_for_copies(&self) {
+        let mut waiting = self.copier.waiting.subscribe();
+        let _ = waiting.wait_for(|waiting| *waiting <= self.max_copies()).await;
+    }
+
+    fn max_copies(&self) -> usize {
+        self.settings.max_parked_bytes / PARKING_OVERHEAD + 2 * usize::from(self.settings.prefetch)
+    }
+
     /// Declares again whatever of the topology was deleted.
     async fn repair(&self) {
         let repaired =

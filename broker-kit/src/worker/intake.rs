@@ -257,8 +257,12 @@ impl Intake {
     /// Waits until no handler runs, and the broker has read the acks so far.
     async fn settle_down(&mut self) -> Result<(), AmqpError> {
         let channel = self.subscription.as_ref().ok_or(AmqpError::Closed)?.consumer.channel();
+        let quiet = async {
+            self.worker.pool.drained().await;
+            self.worker.room_for_copies().await;
+        };
         tokio::select! {
-            () = self.worker.pool.drained() => {}
+            () = quiet => {}
             cause = channel.closed() => return Err(cause),
         }
         let _ = tokio::time::timeout(millis(100), self.worker.copier.drained()).await;

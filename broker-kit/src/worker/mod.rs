@@ -43,9 +43,9 @@ pub(crate) use self::layout::{Layout, MAX_DELAY};
 pub(crate) use self::order::without_consumer_timeout;
 use self::pool::Pool;
 pub use self::queue::WorkQueue;
+pub use self::rabbitkit::Rabbitkit;
 #[cfg(feature = "testing")]
 pub(crate) use self::trial::Trial;
-pub use self::rabbitkit::Rabbitkit;
 #[cfg(feature = "admin")]
 pub(crate) use self::{
     builder::DEFAULT_LADDER,

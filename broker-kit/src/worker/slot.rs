@@ -207,11 +207,16 @@ impl Slot {
         None
     }
 
-    /// Waits out the longest of the delays, and gives back the messages that are still ours.
+    /// Waits until copies have room and the longest of the delays is over, and gives back the
+    /// messages that are still ours.
     ///
     /// If the worker stops meanwhile, the slot keeps them and does no more. The channel's close
     /// then returns them in their order, which giving them back now would upset.
     pub(super) async fn wait_in_place(&mut self, retries: Vec<InPlace>) -> Vec<(Message, Ticket)> {
+        if self.worker.has_too_many_copies() {
+            self.stop_clock();
+            self.worker.room_for_copies().await;
+        }
         let Some(delay) = retries.iter().map(|retry| retry.delay).max() else { return Vec::new() };
         self.stop_clock();
         let mut stop = self.worker.stop.subscribe();

@@ -158,3 +158,21 @@ async fn a_failed_item_keeps_its_pack_unacked_under_an_alarm() {
     rig.until_settled().await;
     assert_eq!(rig.take_bodies(&rig.dlq()).await, ["x"; 10]);
 }
+
+#[tokio::test]
+async fn failing_items_do_not_pile_up_past_the_cap_under_an_alarm() {
+    let solo = Solo::take().await;
+    let rig = solo.rig(|builder| builder).await;
+    let mut events = rig.broker.events();
+    rig.declare_worker().await;
+    rig.put_batch(&numbers(500)).await;
+    solo.raise_alarm();
+    let worker = rig.worker().concurrency(2).max_parked_bytes(50_000);
+    let worker = worker.start(fail_for_good).await.unwrap();
+    event(&mut events, |event| matches!(event, broker_kit::Event::WorkerStalled { .. })).await;
+    still_waits(eventually("more is parked", async || worker.stats().parked > 50)).await;
+
+    solo.clear_alarm();
+    rig.until_settled().await;
+    rig.until_holds(&rig.dlq(), 500, 0).await;
+}
