@@ -99,6 +99,8 @@ pub(super) enum Phase {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Deadlines {
     pub(crate) work: Instant,
+    /// A little later, so that a slow handler leaves the last publishes time for their confirms.
+    confirms: Instant,
     pub(crate) close: Instant,
 }
 
@@ -106,7 +108,11 @@ impl Deadlines {
     /// The end is kept for closing, so that one slow handler does not cost the others their acks.
     pub(crate) fn within(timeout: Duration) -> Self {
         let (now, reserve) = (Instant::now(), (timeout / 5).min(secs(2)));
-        Self { work: after(now, timeout - reserve), close: after(now, timeout) }
+        Self {
+            work: after(now, timeout - reserve),
+            confirms: after(now, timeout - reserve / 2),
+            close: after(now, timeout),
+        }
     }
 }
 
@@ -136,7 +142,7 @@ impl Core {
             members.outflows.iter().filter_map(Weak::upgrade).collect()
         };
         let unconfirmed =
-            join_all(outflows.iter().map(|outflow| outflow.finish(deadlines.work))).await;
+            join_all(outflows.iter().map(|outflow| outflow.finish(deadlines.confirms))).await;
         report.unconfirmed = unconfirmed.into_iter().sum();
 
         let links = [&*self.consuming, &self.publishing, &self.retrying];

@@ -99,6 +99,7 @@ impl Subscription {
 pub(super) struct Intake {
     worker: Arc<Shared>,
     subscription: Option<Subscription>,
+    last_loss: Option<AmqpError>,
     /// Deliveries on their way to the pool.
     arrived: VecDeque<Work>,
     /// Deliveries to run alone, with their delivery counts.
@@ -110,6 +111,7 @@ impl Intake {
         Self {
             worker,
             subscription: Some(subscription),
+            last_loss: None,
             arrived: VecDeque::new(),
             suspects: VecDeque::new(),
         }
@@ -141,6 +143,7 @@ impl Intake {
             worker.core.reporter.emit(Event::ConsumerStarted { queue: queue.clone() });
             let Err(cause) = self.consume().await;
             worker.consuming.store(false, Ordering::Relaxed);
+            self.last_loss = Some(cause.clone());
             worker.core.reporter.emit(Event::ConsumerLost { queue: queue.clone(), cause });
             backoff.held_for(since.elapsed());
 
@@ -366,7 +369,11 @@ impl Intake {
 
         // The close comes first, so that it returns all that is left once, and in order.
         let close = async {
-            let channel = self.subscription.as_ref()?.consumer.channel();
+            let Some(subscription) = &self.subscription else {
+                // What finished meanwhile could not be acked, and will be handled again.
+                return self.last_loss.clone().filter(|_| before.running + before.parked > 0);
+            };
+            let channel = subscription.consumer.channel();
             let closed = timeout_at(deadlines.close, worker.leave(channel)).await;
             closed.unwrap_or(Err(AmqpError::Timeout("shutting down"))).err()
         };

@@ -146,6 +146,39 @@ async fn shutdown_during_an_outage_ends_recovery() {
 }
 
 #[tokio::test]
+async fn a_shutdown_that_cannot_ack_what_it_finished_is_not_clean() {
+    let ((rig, proxy), gate) = (Rig::proxied().await, Gate::new());
+    gate.guard(rig.worker()).await;
+    rig.put("x").await;
+    gate.arrived.until(1).await;
+    let mut events = rig.broker.events();
+    begin_outage(&proxy);
+    event(&mut events, |event| matches!(event, Event::ConsumerLost { .. })).await;
+
+    still_waits(rig.broker.shutdown()).await;
+    gate.open();
+    let report = soon(rig.broker.shutdown()).await;
+    assert_eq!((report.finished, report.close_error.is_some()), (1, true));
+    rig.until_holds(&rig.queue, 1, 0).await;
+}
+
+#[tokio::test]
+async fn a_stuck_handler_does_not_cost_other_publishes_their_confirms() {
+    let (rig, gate) = (Rig::with(|builder| builder.shutdown_timeout(secs(6))).await, Gate::new());
+    gate.guard(rig.worker()).await;
+    let publisher = rig.publisher().await;
+    publisher.publish("key", "stuck").await.unwrap();
+    gate.arrived.until(1).await;
+
+    let publish_to_the_last = async {
+        tokio::time::sleep(millis(4600)).await;
+        while publisher.publish("key", "x").await.is_ok() {}
+    };
+    let (report, ()) = tokio::join!(soon(rig.broker.shutdown()), publish_to_the_last);
+    assert_eq!((report.cut_off, report.unconfirmed), (1, 0));
+}
+
+#[tokio::test]
 async fn stopping_one_worker_leaves_the_rest_running() {
     let (rig, seen) = (Rig::new().await, Seen::<String>::new());
     let stopped = rig.worker().start(succeed).await.unwrap();
