@@ -139,6 +139,12 @@ properties! {
 }
 
 impl<'a> Properties<'a> {
+    /// Whether these encoded properties have a `content_encoding`, by their flags alone.
+    #[inline]
+    pub fn announces_content_encoding(mut encoded: &[u8]) -> bool {
+        u16::read(&mut encoded).is_ok_and(|flags| flags & 0x4000 != 0)
+    }
+
     /// The value of one header.
     #[inline]
     pub fn header(&self, key: &str) -> Option<Value<'a>> {

@@ -38,7 +38,9 @@ pub mod admin;
 mod backoff;
 #[cfg(feature = "blocking")]
 pub mod blocking;
+mod body;
 mod broker;
+mod config;
 mod error;
 mod handler;
 mod link;
@@ -50,6 +52,7 @@ mod publisher;
 mod rate;
 pub mod rpc;
 pub mod stream;
+mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod threads;
@@ -62,8 +65,14 @@ pub use amqp_engine::{
     Heartbeat, Overflow, Properties, PublishError, PublishStats, Queue, Refusal, ShortStr, Table,
     Tls, Value,
 };
+#[cfg(feature = "claim-check")]
+pub use object_store;
 
+#[cfg(feature = "claim-check")]
+pub use body::ClaimCheck;
+pub use body::Compression;
 pub use broker::{Broker, BrokerBuilder, Event, Events, Health, Problem, ShutdownReport};
+pub use config::{BrokerConfig, PublisherConfig, WorkerConfig};
 pub use error::{BoxError, Error};
 pub use handler::{
     BatchItem, Classify, Context, Failure, FailureKind, FromMessage, Handler, Json, Message, State,
@@ -71,6 +80,8 @@ pub use handler::{
 pub use link::{Login, Role};
 pub use pack::{MalformedPack, Unpacker};
 pub use publisher::{Outgoing, Packing, Publisher, PublisherBuilder, Receipt, WhenFull};
+#[cfg(feature = "http")]
+pub use telemetry::{ProbeServer, Probes};
 pub use topology::Topology;
 pub use worker::{Rabbitkit, WorkQueue, Worker, WorkerBuilder, WorkerStats};
 

@@ -67,6 +67,12 @@ impl Message {
         Properties::decode(&self.head[self.properties_at as usize..]).unwrap_or_default()
     }
 
+    /// Whether it has a `content_encoding`, without the cost of reading the properties.
+    #[inline]
+    pub fn has_content_encoding(&self) -> bool {
+        Properties::announces_content_encoding(&self.head[self.properties_at as usize..])
+    }
+
     /// The body.
     #[inline]
     pub fn body(&self) -> &Bytes {

@@ -9,8 +9,10 @@ use tokio::sync::watch;
 use super::health::Pulse;
 use super::shutdown::Phase;
 use super::{Broker, Core, Reporter};
+use crate::body::Bodies;
 use crate::error::require_positive;
 use crate::link::{Dialer, Link, Provider};
+use crate::telemetry::BrokerMetrics;
 use crate::{BoxError, ConnectOptions, Error, Login, Role, secs};
 
 /// The settings of a [`Broker`].
@@ -37,6 +39,7 @@ pub struct BrokerBuilder {
     blocked_timeout: Duration,
     shutdown_timeout: Duration,
     liveness_timeout: Duration,
+    bodies: Bodies,
 }
 
 impl BrokerBuilder {
@@ -97,6 +100,21 @@ impl BrokerBuilder {
         self
     }
 
+    /// The largest that a body may be once it is inflated or claimed from the store. A larger one
+    /// is dead-lettered unopened, and a publisher will not compress or store one. Default: 64 MiB.
+    pub fn max_inflated_size(mut self, bytes: usize) -> Self {
+        self.bodies.max_inflated_size = bytes;
+        self
+    }
+
+    /// Has large bodies wait in a store while a reference travels, and lets workers claim them.
+    /// Every consumer of such messages needs the same store.
+    #[cfg(feature = "claim-check")]
+    pub fn claim_check(mut self, store: crate::ClaimCheck) -> Self {
+        self.bodies.claim_check = Some(store);
+        self
+    }
+
     /// Connects, as [`Broker::connect`] does.
     pub async fn connect(mut self) -> Result<Broker, Error> {
         let mut nodes = self.nodes.drain(..).collect::<Result<Vec<_>, _>>()?;
@@ -105,6 +123,7 @@ impl BrokerBuilder {
         require_positive("connect_timeout", timeout)?;
         require_positive("blocked_timeout", self.blocked_timeout)?;
         require_positive("liveness_timeout", self.liveness_timeout)?;
+        require_positive("max_inflated_size", self.bodies.max_inflated_size)?;
         for node in &mut nodes {
             node.name = self.name.clone().or(node.name.take());
         }
@@ -138,6 +157,8 @@ impl BrokerBuilder {
             retrying: link(Role::Retry),
             reporter,
             shutdown_timeout: self.shutdown_timeout,
+            bodies: Arc::new(self.bodies),
+            metrics: BrokerMetrics::new(),
             members: Default::default(),
             phase: watch::Sender::new(Phase::Running),
             pulse: Pulse::start(self.liveness_timeout),
@@ -157,6 +178,7 @@ impl Default for BrokerBuilder {
             blocked_timeout: secs(60),
             shutdown_timeout: secs(30),
             liveness_timeout: secs(30),
+            bodies: Bodies::default(),
         }
     }
 }

@@ -22,9 +22,11 @@ pub(crate) use self::shutdown::Deadlines;
 use self::shutdown::Phase;
 pub use self::shutdown::ShutdownReport;
 use crate::backoff::Backoff;
+use crate::body::Bodies;
 use crate::link::Link;
 use crate::publisher::Outflow;
 use crate::stream::Presence;
+use crate::telemetry::BrokerMetrics;
 use crate::{Error, PublisherBuilder, Topology, WorkQueue, Worker, WorkerBuilder, lock};
 
 /// A connection to RabbitMQ that outlives any failure of it. Clones share it.
@@ -43,6 +45,9 @@ pub(crate) struct Core {
     pub(crate) retrying: Link,
     pub(crate) reporter: Reporter,
     pub(crate) shutdown_timeout: Duration,
+    pub(crate) bodies: Arc<Bodies>,
+    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+    pub(crate) metrics: BrokerMetrics,
     members: Mutex<Members>,
     phase: watch::Sender<Phase>,
     pulse: Pulse,
@@ -129,11 +134,28 @@ impl Core {
             return Err(Error::ShutDown);
         }
         members.workers.push(worker.clone());
+        drop(members);
+        self.report_worker(worker);
         Ok(())
     }
 
     pub(crate) fn remove_worker(&self, worker: &Worker) {
+        self.retire_worker(worker);
         lock(&self.members).workers.retain(|other| !other.is(worker));
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn workers(&self) -> Vec<Worker> {
+        lock(&self.members).workers.clone()
+    }
+
+    pub(crate) fn outflows(&self) -> Vec<Arc<Outflow>> {
+        lock(&self.members).outflows.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn is_closed(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Closed(_))
     }
 
     pub(crate) fn add_reader(&self, reader: &Arc<Presence>) -> Result<(), Error> {
@@ -161,6 +183,8 @@ impl Core {
         }
         members.outflows.retain(|other| other.strong_count() > 0);
         members.outflows.push(Arc::downgrade(outflow));
+        drop(members);
+        self.report_publisher(outflow);
         Ok(())
     }
 }

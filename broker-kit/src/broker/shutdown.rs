@@ -1,6 +1,6 @@
 //! Ending in order, under one deadline.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -136,11 +136,8 @@ impl Core {
             report.add(part);
         }
 
-        let outflows: Vec<_> = {
-            let mut members = lock(&self.members);
-            members.outflows_sealed = true;
-            members.outflows.iter().filter_map(Weak::upgrade).collect()
-        };
+        lock(&self.members).outflows_sealed = true;
+        let outflows = self.outflows();
         let unconfirmed =
             join_all(outflows.iter().map(|outflow| outflow.finish(deadlines.confirms))).await;
         report.unconfirmed = unconfirmed.into_iter().sum();
@@ -150,6 +147,7 @@ impl Core {
             report.close_error = report.close_error.take().or(closed.err());
         }
 
+        self.report_metrics();
         report.elapsed = began.elapsed();
         match report.is_clean() {
             true => tracing::info!("{report}"),

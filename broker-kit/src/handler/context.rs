@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
+use crate::body::Bodies;
 use crate::broker::Core;
 use crate::publisher::{Lease, Outflow, Settings};
 use crate::{Message, Outgoing, PublishError, Receipt, Topology};
@@ -65,6 +66,10 @@ pub(crate) struct Outlet {
 impl Outlet {
     pub(crate) fn new(core: Arc<Core>) -> Self {
         Self { core, outflow: OnceLock::new() }
+    }
+
+    pub(crate) fn bodies(&self) -> &Arc<Bodies> {
+        &self.core.bodies
     }
 
     pub(crate) fn outflow(&self) -> Result<&Outflow, PublishError> {

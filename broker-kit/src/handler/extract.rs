@@ -24,7 +24,7 @@ impl<T: DeserializeOwned, S> FromMessage<S> for Json<T> {
         let body = message.body();
         // Some producers on Windows begin with a byte order mark, which RFC 8259 lets us ignore.
         let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        serde_json::from_slice(text).map(Json).map_err(|cause| undecodable("JSON", cause))
+        serde_json::from_slice(text).map(Json).map_err(|cause| undecodable(message, "JSON", cause))
     }
 }
 
@@ -56,7 +56,7 @@ impl<S> FromMessage<S> for String {
     fn from_message(message: &Message, _: &S) -> Result<Self, Failure> {
         std::str::from_utf8(message.body())
             .map(Into::into)
-            .map_err(|cause| undecodable("text", cause))
+            .map_err(|cause| undecodable(message, "text", cause))
     }
 }
 
@@ -87,8 +87,17 @@ impl<S> FromMessage<S> for Context {
     }
 }
 
-fn undecodable(format: &str, cause: impl std::error::Error + Send + Sync + 'static) -> Failure {
-    Failure::permanent(
-        anyhow::Error::new(cause).context(format!("cannot decode the body as {format}")),
-    )
+fn undecodable(
+    message: &Message,
+    format: &str,
+    cause: impl std::error::Error + Send + Sync + 'static,
+) -> Failure {
+    let what = match message.properties().content_encoding {
+        // Most likely a compression that this build cannot undo.
+        Some(encoding) => {
+            format!("cannot decode the body, whose encoding is {encoding}, as {format}")
+        }
+        None => format!("cannot decode the body as {format}"),
+    };
+    Failure::permanent(anyhow::Error::new(cause).context(what))
 }

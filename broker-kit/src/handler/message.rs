@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::Outlet;
+use crate::body::{Bodies, BodyError};
 use crate::broker::Core;
 use crate::middleware::Control;
 use crate::worker::{History, Layout};
@@ -20,7 +22,10 @@ pub struct Message(pub(crate) Arc<Scope>);
 
 /// One run of a handler. A worker fills the same one again, unless the handler kept it.
 pub(crate) struct Scope {
+    /// As it was delivered, which is what a copy is made of.
     pub(crate) raw: amqp_engine::Message,
+    /// With its body claimed and inflated, if it came sealed.
+    opened: OnceLock<Box<amqp_engine::Message>>,
     pub(crate) redelivered: bool,
     /// Failed tries in this process, which the headers do not tell.
     pub(crate) tries_in_place: u32,
@@ -67,20 +72,28 @@ impl Message {
         tries_in_place: u32,
         origin: Arc<Origin>,
     ) -> Self {
-        let (has_leftovers, leftovers) = Default::default();
-        Self(Arc::new(Scope { raw, redelivered, tries_in_place, origin, has_leftovers, leftovers }))
+        let (opened, has_leftovers, leftovers) = Default::default();
+        Self(Arc::new(Scope {
+            raw,
+            opened,
+            redelivered,
+            tries_in_place,
+            origin,
+            has_leftovers,
+            leftovers,
+        }))
     }
 
-    /// The body.
+    /// The body, inflated or claimed from the store if it came that way.
     #[inline]
     pub fn body(&self) -> &Bytes {
-        self.0.raw.body()
+        self.0.content().body()
     }
 
     /// The properties and headers.
     #[inline]
     pub fn properties(&self) -> Properties<'_> {
-        self.0.raw.properties()
+        self.0.content().properties()
     }
 
     /// The value of one header.
@@ -119,6 +132,21 @@ impl Message {
         self.0.origin.layout.queue()
     }
 
+    #[inline]
+    pub(crate) fn is_sealed(&self) -> bool {
+        Bodies::is_sealed(&self.0.raw)
+    }
+
+    /// Claims and inflates a [sealed](Self::is_sealed) body. Boxed, so that other messages do not
+    /// pay for its size.
+    pub(crate) fn open(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async move {
+            let opened = self.0.origin.outlet.bodies().open(&self.0.raw).await;
+            let _ = self.0.opened.set(Box::new(opened.map_err(BodyError::into_failure)?));
+            Ok(())
+        })
+    }
+
     /// The same message for another run, after `failures` more.
     pub(crate) fn next_try(&self, failures: u32) -> Self {
         let scope = &self.0;
@@ -134,7 +162,7 @@ impl Message {
         self.leave(|leftovers| leftovers.receipts.push(receipt));
     }
 
-    pub(super) fn leave_failure(&self, failure: Failure) {
+    pub(crate) fn leave_failure(&self, failure: Failure) {
         let _earlier = self.leave(|leftovers| leftovers.failure.replace(failure));
     }
 
@@ -186,10 +214,16 @@ impl Message {
 }
 
 impl Scope {
+    #[inline]
+    fn content(&self) -> &amqp_engine::Message {
+        self.opened.get().map_or(&self.raw, Box::as_ref)
+    }
+
     /// Takes up the next message.
     #[inline]
     pub(crate) fn reset(&mut self, raw: amqp_engine::Message, redelivered: bool) {
         (self.raw, self.redelivered, self.tries_in_place) = (raw, redelivered, 0);
+        self.opened.take();
         if std::mem::take(self.has_leftovers.get_mut()) {
             self.leftovers = Mutex::default();
         }

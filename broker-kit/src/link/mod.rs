@@ -7,6 +7,7 @@ mod login;
 mod supervisor;
 
 use std::fmt;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Once};
 
 use amqp_engine::Connection;
@@ -64,6 +65,7 @@ pub(crate) struct Link {
     /// Asks the supervisor to look for a better node.
     doubt: Arc<Notify>,
     started: Once,
+    connects: Arc<AtomicU64>,
 }
 
 impl Link {
@@ -75,6 +77,7 @@ impl Link {
             state: watch::Sender::new(State::Unused),
             doubt: Arc::default(),
             started: Once::new(),
+            connects: Arc::default(),
         }
     }
 
@@ -172,6 +175,11 @@ impl Link {
         }
     }
 
+    #[cfg(feature = "metrics")]
+    pub(crate) fn reconnects(&self) -> u64 {
+        self.connects.load(std::sync::atomic::Ordering::Relaxed).saturating_sub(1)
+    }
+
     /// Stops reconnecting, and closes cleanly if that can be done by `deadline`.
     pub(crate) async fn close(&self, deadline: Instant) -> Result<(), amqp_engine::Error> {
         let gave_up = amqp_engine::Error::Timeout("shutting down");
@@ -205,6 +213,7 @@ impl Link {
                 self.reporter.clone(),
                 self.state.clone(),
                 self.doubt.clone(),
+                self.connects.clone(),
             );
             tokio::spawn(supervisor.run());
         });

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use amqp_engine::{Connection, Credentials, Publish, Status};
@@ -25,6 +26,7 @@ pub(super) struct Supervisor {
     reporter: Reporter,
     state: watch::Sender<State>,
     doubt: Arc<Notify>,
+    connects: Arc<AtomicU64>,
 }
 
 impl Supervisor {
@@ -34,8 +36,9 @@ impl Supervisor {
         reporter: Reporter,
         state: watch::Sender<State>,
         doubt: Arc<Notify>,
+        connects: Arc<AtomicU64>,
     ) -> Self {
-        Self { role, dialer, reporter, state, doubt }
+        Self { role, dialer, reporter, state, doubt, connects }
     }
 
     /// Runs until the link is closed, which may be at any point.
@@ -63,6 +66,7 @@ impl Supervisor {
                 None => self.dialer.dial(role, &mut backoff, failed).await,
             };
             let since = Instant::now();
+            self.connects.fetch_add(1, Ordering::Relaxed);
             self.reporter.emit(Event::Connected { role, node });
 
             let cause = tokio::select! {

@@ -30,6 +30,11 @@ const HAS_ID: u8 = 1;
 const HAS_CORRELATION_ID: u8 = 2;
 const HAS_HEADERS: u8 = 4;
 
+#[inline]
+pub(crate) fn is_pack(properties: &amqp_engine::Properties<'_>) -> bool {
+    properties.header(FORMAT_HEADER).is_some()
+}
+
 /// `counter` as 16 lower-case hexadecimal digits.
 #[inline]
 pub(crate) fn counter_digits(counter: u64) -> [u8; 16] {

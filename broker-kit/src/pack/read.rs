@@ -44,7 +44,7 @@ impl Unpacker {
     /// Whether `message` says that it is a pack.
     #[inline]
     pub fn is_pack(message: &Message) -> bool {
-        message.properties().header(FORMAT_HEADER).is_some()
+        super::is_pack(&message.properties())
     }
 
     /// Checks the whole pack, so that reading its items cannot fail halfway.

@@ -11,7 +11,7 @@ use super::{Outflow, Publisher, Shared};
 use crate::broker::Core;
 use crate::error::require_positive;
 use crate::rpc::Switchboard;
-use crate::{Error, Topology, secs};
+use crate::{Compression, Error, Topology, secs};
 
 /// The settings of a [`Publisher`]. Await it to get one.
 #[must_use = "await it to get the publisher"]
@@ -29,6 +29,9 @@ pub(crate) struct Settings {
     pub(super) when_full: WhenFull,
     pub(super) rate: Option<u32>,
     pub(super) packing: Option<Packing>,
+    pub(super) compression: Option<Compression>,
+    /// The one exchange that it publishes to, if there is only one.
+    pub(super) exchange: Option<String>,
     /// Who takes the replies, if the messages are requests.
     pub(super) replies: Option<Arc<Switchboard>>,
 }
@@ -41,6 +44,8 @@ impl Default for Settings {
             when_full: WhenFull::Wait,
             rate: None,
             packing: None,
+            compression: None,
+            exchange: None,
             replies: None,
         }
     }
@@ -88,8 +93,16 @@ impl PublisherBuilder {
     }
 
     /// Lets messages travel in packs under load. Every consumer must be able to read them.
-    pub fn packing(mut self, packing: Packing) -> Self {
-        self.settings.packing = Some(packing);
+    pub fn packing(mut self, packing: impl Into<Option<Packing>>) -> Self {
+        self.settings.packing = packing.into();
+        self
+    }
+
+    /// Compresses bodies, where that makes them smaller, and says so in `content_encoding`. Every
+    /// consumer must be able to read them. [`max_body_size`](Self::max_body_size) then limits
+    /// what is left, and a compressed message is never packed.
+    pub fn compress(mut self, compression: impl Into<Option<Compression>>) -> Self {
+        self.settings.compression = compression.into();
         self
     }
 
@@ -116,6 +129,7 @@ impl PublisherBuilder {
         }
 
         let name = exchange.name.clone();
+        settings.exchange = Some(name.clone());
         let topology = if declares { Topology::new().exchange(exchange) } else { Topology::new() };
         // On the connection that an alarm cannot block, so that a conflict shows at once.
         if !core.is_offline() {

@@ -3,15 +3,17 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use amqp_engine::{Error as AmqpError, PublishLog};
+use amqp_engine::{Error as AmqpError, Publish, PublishLog, Table};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::id::Ids;
 use super::packer::Packer;
 use super::{Outgoing, Receipt, Settings, WhenFull, keep_attached};
+use crate::body::{Sealed, Sealer};
 use crate::broker::Core;
 use crate::rate::Rate;
+use crate::telemetry::{Meter, PublishWatch};
 use crate::{Error, PublishError, PublishStats, Topology, after, secs, unix_time};
 
 /// One channel's worth of publishing, to any exchange.
@@ -20,6 +22,8 @@ pub(crate) struct Outflow {
     packer: Option<Packer>,
     ids: Ids,
     rate: Option<Rate>,
+    sealer: Sealer,
+    meter: Meter,
     settings: Settings,
     attached: Notify,
     released: Notify,
@@ -44,6 +48,8 @@ impl Outflow {
             packer,
             ids: Ids::new(),
             rate: settings.rate.map(Rate::per_second),
+            sealer: Sealer::new(core.bodies.clone(), settings.compression),
+            meter: Meter::for_publisher(settings.exchange.as_deref()),
             settings,
             attached: Notify::new(),
             released: Notify::new(),
@@ -91,13 +97,49 @@ impl Outflow {
         if let Some(recorder) = &self.recorder {
             return recorder.record(&publish);
         }
+        let watch = PublishWatch::begin(&self.meter, &publish, now);
+        if watch.is_some() || self.sealer.may_seal(&publish) {
+            return Box::pin(self.send_with_extras(&publish, deadline, watch)).await;
+        }
+        self.append(&publish, deadline).await
+    }
+
+    /// Kept apart and boxed, so that other messages do not pay for its size.
+    async fn send_with_extras(
+        &self,
+        publish: &Publish<'_>,
+        deadline: Instant,
+        watch: Option<PublishWatch>,
+    ) -> Result<Receipt, PublishError> {
+        let headers = watch.as_ref().and_then(|watch| watch.headers(publish));
+        let sent = async {
+            let sealed =
+                self.sealer.seal_by(deadline, publish).await.map_err(PublishError::NotSent)?;
+            let mut publish = Sealed::apply(sealed.as_ref(), publish);
+            publish.properties.headers =
+                headers.as_ref().map(Table::view).or(publish.properties.headers);
+            self.append(&publish, deadline).await
+        };
+        match watch {
+            Some(watch) => watch.follow(sent.await),
+            None => sent.await,
+        }
+    }
+
+    #[inline]
+    async fn append(
+        &self,
+        publish: &Publish<'_>,
+        deadline: Instant,
+    ) -> Result<Receipt, PublishError> {
+        let when_full = self.settings.when_full;
         match (&self.packer, when_full) {
-            (Some(packer), _) => packer.add(&publish, deadline, when_full).await,
-            (None, WhenFull::Wait) => self.log.append(&publish).await.map(Receipt::whole),
+            (Some(packer), _) => packer.add(publish, deadline, when_full).await,
+            (None, WhenFull::Wait) => self.log.append(publish).await.map(Receipt::whole),
             (None, WhenFull::Fail) => {
                 // A loop that never waits must still let the connection's task run.
                 tokio::task::coop::consume_budget().await;
-                self.log.try_append(&publish).map(Receipt::whole)
+                self.log.try_append(publish).map(Receipt::whole)
             }
         }
     }
@@ -126,6 +168,11 @@ impl Outflow {
         self.packer.as_ref().map_or_else(|| self.log.stats(), Packer::stats)
     }
 
+    #[cfg(feature = "metrics")]
+    pub(crate) fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
     async fn run(self: Arc<Self>, core: Arc<Core>, topology: Topology) {
         let pack = async {
             match &self.packer {
@@ -144,6 +191,8 @@ impl Outflow {
             never = self.log.keep_deadlines() => match never {},
             never = pack => match never {},
         }
+        core.report_publisher(&self);
+        self.meter.retire();
     }
 }
 

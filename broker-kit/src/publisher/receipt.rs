@@ -7,8 +7,9 @@ use std::task::{Context, Poll, Waker};
 
 use amqp_engine::Confirm;
 use futures_util::FutureExt;
-use futures_util::future::Shared;
+use futures_util::future::{BoxFuture, Shared};
 
+use crate::telemetry::TracedReceipt;
 use crate::{PublishError, lock};
 
 /// Resolves when a message is confirmed, or by its deadline with the reason why not.
@@ -25,6 +26,7 @@ enum Kind {
     Item(ItemReceipt),
     /// Also awaited by the worker whose handler published it.
     Shared(Shared<Box<Receipt>>),
+    Traced(Box<TracedReceipt>),
 }
 
 impl Receipt {
@@ -46,6 +48,22 @@ impl Receipt {
         Self::item(pack)
     }
 
+    pub(crate) fn traced(receipt: TracedReceipt) -> Self {
+        Self(Kind::Traced(Box::new(receipt)))
+    }
+
+    /// Resolves with a fresh receipt, without counting as having seen its outcome.
+    pub(crate) fn shadow(&self) -> Option<BoxFuture<'static, ()>> {
+        match &self.0 {
+            Kind::Whole(confirm) => Some(confirm.settled().boxed()),
+            Kind::Item(ItemReceipt { pack, .. }) => {
+                let twin = ItemReceipt { pack: pack.clone(), waker_index: None, seen: true };
+                Some(Self(Kind::Item(twin)).map(drop).boxed())
+            }
+            Kind::Shared(_) | Kind::Traced(_) => None,
+        }
+    }
+
     /// Two receipts with this one's outcome.
     pub(crate) fn split(self) -> (Self, Self) {
         let shared = Box::new(self).shared();
@@ -62,6 +80,7 @@ impl Future for Receipt {
             Kind::Whole(confirm) => confirm.poll_unpin(cx),
             Kind::Item(item) => item.poll(cx.waker()),
             Kind::Shared(shared) => shared.poll_unpin(cx),
+            Kind::Traced(traced) => traced.poll_unpin(cx),
         }
     }
 }

@@ -102,7 +102,12 @@ impl Client {
             return Err(CallError::Handler(LongStr::from(text).to_string()));
         }
         let reply = Message::new(reply, false, 0, self.0.origin.clone());
-        T::from_message(&reply, &()).map_err(|failure| CallError::Unreadable(failure.to_string()))
+        let unreadable = |failure: crate::Failure| CallError::Unreadable(failure.to_string());
+        if reply.is_sealed() {
+            let opened = tokio::time::timeout(self.0.timeout, reply.open()).await;
+            opened.map_err(|_| CallError::TimedOut(self.0.timeout))?.map_err(unreadable)?;
+        }
+        T::from_message(&reply, &()).map_err(unreadable)
     }
 
     async fn exchange(

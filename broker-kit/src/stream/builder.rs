@@ -92,7 +92,7 @@ impl ReaderBuilder {
         let (sender, entries) = mpsc::channel(half.into());
         Feed::start(core, Source { name, topology, credit: half }, start, sender).await?;
         let read_up_to = if let Start::After(position) = start { Some(position) } else { None };
-        Ok(Reader { entries, pack: None, read_up_to, origin })
+        Ok(Reader { entries, opening: None, pack: None, read_up_to, origin })
     }
 }
 

@@ -24,14 +24,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::mpsc;
 
 pub use self::builder::{ReaderBuilder, StreamQueue};
 use self::feed::Entry;
 pub(crate) use self::feed::Presence;
 pub use self::position::{Position, Start};
+use crate::body::Bodies;
 use crate::handler::Origin;
-use crate::{Failure, FromMessage, MalformedPack, Message, Unpacker};
+use crate::{Failure, FromMessage, Message, Unpacker};
 
 /// The records of one stream, in order, as a [`Stream`](futures_util::Stream).
 ///
@@ -39,12 +42,19 @@ use crate::{Failure, FromMessage, MalformedPack, Message, Unpacker};
 /// broker begins to shut down. Dropping it stops the reading.
 pub struct Reader {
     entries: mpsc::Receiver<Entry>,
+    /// The next entry, while its body is claimed or inflated.
+    opening: Option<(Entry, Opening)>,
     /// The rest of the pack being read, and the position of its next item.
     pack: Option<(Unpacker, Position)>,
     /// What stands at or before it was read in an earlier life.
     read_up_to: Option<Position>,
     origin: Arc<Origin>,
 }
+
+type Fault = Arc<dyn std::error::Error + Send + Sync>;
+
+/// Shared only so that a reader stays `Sync`.
+type Opening = Shared<BoxFuture<'static, Result<amqp_engine::Message, Fault>>>;
 
 impl Reader {
     /// The next record; `None` once the broker shuts down. If this future is dropped, none is lost.
@@ -63,16 +73,19 @@ impl Reader {
             let (position, message, fault) = match self.next_in_pack() {
                 Some((position, item)) => (position, item, None),
                 None => {
-                    let Some(Entry { offset, message }) = ready!(self.entries.poll_recv(cx)) else {
+                    let Some((Entry { offset, message }, fault)) = ready!(self.poll_entry(cx))
+                    else {
                         return Poll::Ready(None);
                     };
                     let position = Position { offset, item: 0 };
-                    match Unpacker::is_pack(&message).then(|| Unpacker::new(&message)).transpose() {
+                    let is_pack = fault.is_none() && Unpacker::is_pack(&message);
+                    match is_pack.then(|| Unpacker::new(&message)).transpose() {
                         Ok(Some(items)) => {
                             self.pack = Some((items, position));
                             continue;
                         }
-                        whole => (position, message, whole.err()),
+                        Ok(None) => (position, message, fault),
+                        Err(malformed) => (position, message, Some(Arc::new(malformed) as Fault)),
                     }
                 }
             };
@@ -83,6 +96,32 @@ impl Reader {
                     None => Ok(record),
                     Some(cause) => Err(Unreadable { record, cause }),
                 }));
+            }
+        }
+    }
+
+    /// The next entry with its body opened, or else as it came and with the reason.
+    fn poll_entry(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Entry, Option<Fault>)>> {
+        let (entry, mut opening) = match self.opening.take() {
+            Some(under_way) => under_way,
+            None => match ready!(self.entries.poll_recv(cx)) {
+                Some(entry) if Bodies::is_sealed(&entry.message) => {
+                    let (bodies, sealed) =
+                        (self.origin.outlet.bodies().clone(), entry.message.clone());
+                    let open = async move {
+                        bodies.open(&sealed).await.map_err(|cause| Arc::new(cause) as Fault)
+                    };
+                    (entry, open.boxed().shared())
+                }
+                plain => return Poll::Ready(plain.map(|entry| (entry, None))),
+            },
+        };
+        match opening.poll_unpin(cx) {
+            Poll::Ready(Ok(message)) => Poll::Ready(Some((Entry { message, ..entry }, None))),
+            Poll::Ready(Err(fault)) => Poll::Ready(Some((entry, Some(fault)))),
+            Poll::Pending => {
+                self.opening = Some((entry, opening));
+                Poll::Pending
             }
         }
     }
@@ -140,7 +179,7 @@ impl Message {
     }
 }
 
-/// A message that says it is a pack, and cannot be read as one.
+/// A malformed pack, or a body that cannot be inflated or claimed from the store.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("at offset {}: {cause}", record.position.offset)]
 #[non_exhaustive]
@@ -148,5 +187,5 @@ pub struct Unreadable {
     /// The whole message.
     pub record: Record,
     /// What is wrong with it.
-    pub cause: MalformedPack,
+    pub cause: Arc<dyn std::error::Error + Send + Sync>,
 }

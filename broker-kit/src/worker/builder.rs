@@ -21,6 +21,7 @@ use crate::error::require_positive;
 use crate::handler::{Endpoint, Origin, Outlet};
 use crate::middleware::{Control, Layer, Rule};
 use crate::rpc::Replying;
+use crate::telemetry::Meter;
 #[cfg(feature = "testing")]
 use crate::testing::TestWorker;
 use crate::{
@@ -384,6 +385,7 @@ impl Plan {
             } else {
                 Topology::new()
             },
+            meter: Meter::for_worker(layout.queue()),
             queue_name: layout.queue().to_owned().into(),
             origin: Arc::new(Origin { layout, outlet: Outlet::new(core.clone()), control }),
             core,

@@ -175,12 +175,17 @@ pub(super) struct Failed {
 
 impl Failed {
     pub(super) fn new(reason: &dyn fmt::Display, tries: u32, at: u64) -> Self {
-        let mut bounded = Bounded(String::new());
-        if write!(bounded, "{reason}").is_err() {
-            bounded.0.push('…');
-        }
-        Self { reason: bounded.0, at, tries }
+        Self { reason: bounded_text(reason), at, tries }
     }
+}
+
+/// An error's text, cut to a size that suits a header, a log line or a span.
+pub(crate) fn bounded_text(error: &dyn fmt::Display) -> String {
+    let mut bounded = Bounded(String::new());
+    if write!(bounded, "{error}").is_err() {
+        bounded.0.push('…');
+    }
+    bounded.0
 }
 
 /// Takes text up to [`MAX_ERROR_BYTES`] with room for an ellipsis, and then stops the formatting.

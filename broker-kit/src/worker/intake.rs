@@ -28,6 +28,7 @@ use super::pool::{Job, Pack, Work};
 use super::ticket::{PackTicket, Ticket};
 use super::{Shared, Worker, without_consumer_timeout};
 use crate::backoff::Backoff;
+use crate::body::Bodies;
 use crate::broker::Deadlines;
 use crate::{Error, Event, ShutdownReport, Unpacker, lock, millis, unix_time};
 
@@ -395,12 +396,23 @@ impl Shared {
     pub(super) fn open_delivery(self: &Arc<Self>, delivery: Delivery) -> Option<Work> {
         let redelivered = delivery.redelivered();
         let (message, acker) = delivery.into_parts();
-        if !Unpacker::is_pack(&message) {
+        if !Unpacker::is_pack(&message) || Bodies::is_compressed_pack(&message) {
             return Some(Work::Single(Job { message, redelivered, ticket: Ticket::Whole(acker) }));
         }
-        match Unpacker::new(&message) {
+        self.open_pack(&message.clone(), message, redelivered, acker)
+    }
+
+    /// `readable` is `message`, inflated if it was compressed.
+    pub(super) fn open_pack(
+        self: &Arc<Self>,
+        readable: &amqp_engine::Message,
+        message: amqp_engine::Message,
+        redelivered: bool,
+        acker: amqp_engine::Acker,
+    ) -> Option<Work> {
+        match Unpacker::new(readable) {
             Ok(items) => {
-                let ticket = PackTicket::new(acker, items.len(), message.size());
+                let ticket = PackTicket::new(acker, items.len(), readable.size());
                 Some(Work::Pack(Box::new(Pack { items, redelivered, ticket, begun: false })))
             }
             Err(malformed) => {
@@ -429,7 +441,7 @@ impl Shared {
         }
     }
 
-    fn dead_letter(
+    pub(super) fn dead_letter(
         self: &Arc<Self>,
         message: amqp_engine::Message,
         ticket: Ticket,

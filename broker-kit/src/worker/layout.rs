@@ -175,7 +175,7 @@ impl Layout {
         )
     }
 
-    fn queue_for(&self, step: Step, exchange: &str) -> Queue {
+    pub(super) fn queue_for(&self, step: Step, exchange: &str) -> Queue {
         let dead_letters = |queue: Queue, to: Step| {
             queue
                 .argument("x-dead-letter-exchange", exchange)

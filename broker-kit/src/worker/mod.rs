@@ -11,6 +11,7 @@
 mod builder;
 mod copier;
 mod history;
+mod inflate;
 mod intake;
 mod layout;
 mod lookout;
@@ -38,7 +39,7 @@ use tokio::sync::watch;
 pub use self::builder::WorkerBuilder;
 use self::builder::{Order, Settings};
 use self::copier::Copier;
-pub(crate) use self::history::History;
+pub(crate) use self::history::{History, bounded_text};
 pub(crate) use self::layout::{Layout, MAX_DELAY};
 pub(crate) use self::order::without_consumer_timeout;
 use self::pool::Pool;
@@ -56,6 +57,7 @@ pub(crate) use self::{
 use crate::broker::{Core, Deadlines};
 use crate::handler::Origin;
 use crate::middleware::Control;
+use crate::telemetry::Meter;
 use crate::{Problem, ShutdownReport, Topology, lock};
 
 /// A running worker. It goes on until it is [stopped](Self::stop) or its broker shuts down,
@@ -75,6 +77,7 @@ struct Shared {
     consuming: AtomicBool,
     stalled: AtomicBool,
     counters: Counters,
+    meter: Meter,
     stop: watch::Sender<Option<Deadlines>>,
     report: watch::Sender<Option<ShutdownReport>>,
 }
@@ -127,6 +130,17 @@ impl Worker {
         let mut report = self.0.report.subscribe();
         let report = report.wait_for(Option::is_some).await;
         report.ok().and_then(|report| report.clone()).unwrap_or_default()
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn meter(&self) -> &Meter {
+        &self.0.meter
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn dead_letter_queue(&self) -> Option<String> {
+        let layout = &self.0.origin.layout;
+        layout.exchange().map(|exchange| layout.queue_for(layout::Step::Dead, exchange).name)
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -35,8 +35,10 @@ impl Shared {
             let mut next = None;
             poll_fn(|cx| slot.poll_jobs(1, |job| next = Some(job), cx)).await;
             // If its channel is gone, the broker delivers it again, and the failed one before it.
-            if let Some(job) = next.filter(|job| job.ticket.is_live()) {
-                return slot.open(job, None);
+            match next.filter(|job| job.ticket.is_live()) {
+                Some(job) if job.is_compressed_pack() => slot.inflate_pack(job, Vec::new()).await,
+                Some(job) => return slot.open(job, None),
+                None => {}
             }
         }
     }

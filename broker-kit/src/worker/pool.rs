@@ -184,6 +184,17 @@ impl Pool {
         Poll::Ready(now)
     }
 
+    /// Puts `work` at the head of the queue, in place of `jobs` that a slot took and did not run.
+    pub(super) fn put_back(&self, work: VecDeque<Work>, jobs: usize) {
+        let mut state = lock(&self.state);
+        state.taken -= jobs as u64;
+        let head = state.begun_packs();
+        work.into_iter().rev().for_each(|work| state.queue.insert(head, work));
+        let relay = state.relay();
+        drop(state);
+        relay.into_iter().flatten().for_each(Waker::wake);
+    }
+
     /// Notes that a busy slot starts its handler again, or waits to.
     pub(super) fn restart_clock(&self, slot: usize, start: Option<Instant>) {
         lock(&self.state).slots[slot] = SlotState::Busy(start);
@@ -202,8 +213,8 @@ impl Pool {
     /// would repeat the items that are done.
     pub(super) fn take_unstarted(&self) -> VecDeque<Work> {
         let mut state = lock(&self.state);
-        let begun = matches!(state.queue.front(), Some(Work::Pack(pack)) if pack.begun);
-        state.queue.split_off(begun.into())
+        let begun = state.begun_packs();
+        state.queue.split_off(begun)
     }
 
     /// Takes out everything.
@@ -244,6 +255,11 @@ impl Pool {
 }
 
 impl State {
+    /// None or one, at the front.
+    fn begun_packs(&self) -> usize {
+        matches!(self.queue.front(), Some(Work::Pack(pack)) if pack.begun).into()
+    }
+
     /// A pack that runs out goes to `spent`, to be dropped outside the lock.
     #[inline]
     fn next_job(&mut self, spent: &mut Vec<Work>) -> Option<Job> {

@@ -1,14 +1,17 @@
 //! A slot's loop: for a handler of single messages, and for one of batches.
 
 use std::future::poll_fn;
+use std::iter;
 use std::marker::PhantomData;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::FutureExt;
+use futures_util::future::join_all;
 
 use super::Shared;
+use super::pool::Job;
 use super::slot::Slot;
 use super::ticket::Ticket;
 use crate::middleware::Service;
@@ -50,14 +53,23 @@ impl<S: Service> Runner for OneByOne<S> {
             })
             .await;
 
+            if job.is_compressed_pack() {
+                slot.inflate_pack(job, Vec::new()).await;
+                continue;
+            }
+
             let (mut message, mut ticket) = slot.open(job, spare.take());
             loop {
                 let (service, input) = (self.0.clone(), &message);
                 let handling = async move {
+                    if input.is_sealed() {
+                        input.open().await?;
+                    }
                     service.run(input.clone()).await?;
                     input.confirm_publishes().await
                 };
-                let Err(failure) = slot.guard(handling, Some(input)).await else {
+                let watch = slot.watch(iter::once(input));
+                let Err(failure) = slot.guard(handling, Some(input), watch).await else {
                     break slot.succeed(ticket);
                 };
                 let failure = slot.classify(failure);
@@ -104,6 +116,14 @@ where
             slot.be_fair().await;
             let mut jobs = Vec::new();
             poll_fn(|cx| slot.poll_jobs(self.max, |job| jobs.push(job), cx)).await;
+            if let Some(index) = jobs.iter().position(Job::is_compressed_pack) {
+                let behind = jobs.split_off(index + 1);
+                let pack = jobs.remove(index);
+                slot.inflate_pack(pack, behind).await;
+            }
+            if jobs.is_empty() {
+                continue;
+            }
 
             let mut batches =
                 vec![jobs.into_iter().map(|job| slot.open(job, None)).collect::<Batch>()];
@@ -127,13 +147,18 @@ where
         let Self { handler, state, .. } = self;
         let messages = &batch;
         let handling = async move {
+            let sealed = messages.iter().map(|(message, _)| message).filter(|it| it.is_sealed());
+            join_all(sealed.map(open_or_fail).collect::<Vec<_>>()).await;
             let items: Vec<_> = messages
                 .iter()
+                .filter(|(message, _)| !message.has_leftovers())
                 .filter_map(|(message, _)| BatchItem::extract(message, &state))
                 .collect();
             if items.is_empty() { Ok(()) } else { handler(items).await }
         };
-        let shared = slot.guard(handling, None).await.err().map(|failure| slot.classify(failure));
+        let watch = slot.watch(batch.iter().map(|(message, _)| message));
+        let shared =
+            slot.guard(handling, None, watch).await.err().map(|failure| slot.classify(failure));
 
         // One bad message must not take its neighbours to the DLQ, so each half is tried alone.
         let is_splittable = batch.len() > 1 && matches!(shared, Some((FailureKind::Permanent, _)));
@@ -159,5 +184,12 @@ where
         let retries = slot.wait_in_place(retries).await;
         let second_half = suspects.split_off(suspects.len() / 2);
         [retries, suspects, second_half].into_iter().filter(|batch| !batch.is_empty()).collect()
+    }
+}
+
+/// A body that does not open fails alone.
+async fn open_or_fail(message: &Message) {
+    if let Err(failure) = message.open().await {
+        message.leave_failure(failure);
     }
 }

@@ -17,6 +17,7 @@ use super::layout::Step;
 use super::pool::{Job, Weight};
 use super::ticket::Ticket;
 use super::{History, Shared, count};
+use crate::telemetry::RunWatch;
 use crate::{Failure, FailureKind, Message, after, rpc, unix_time};
 
 /// A handler that keeps its thread this long is worth waking another core for.
@@ -92,6 +93,22 @@ impl Slot {
         (Message::new(message, redelivered, 0, self.worker.origin.clone()), ticket)
     }
 
+    /// See [`Shared::inflate_pack`].
+    pub(super) async fn inflate_pack(&mut self, pack: Job, behind: Vec<Job>) {
+        self.stop_clock();
+        Box::pin(self.worker.inflate_pack(pack, behind)).await;
+        self.restart_clock();
+    }
+
+    /// The span and stopwatch for the next run, if it is to have either.
+    #[inline]
+    pub(super) fn watch<'a>(
+        &self,
+        messages: impl ExactSizeIterator<Item = &'a Message> + Clone,
+    ) -> Option<RunWatch> {
+        RunWatch::begin(&self.worker.meter, messages, self.started)
+    }
+
     /// Runs a handler to its result, its panic or its time-out, which middleware can put off
     /// through `message`.
     #[inline]
@@ -99,9 +116,11 @@ impl Slot {
         &mut self,
         handling: impl Future<Output = Result<T, Failure>>,
         message: Option<&Message>,
+        watch: Option<RunWatch>,
     ) -> Result<T, Failure> {
         let mut handling = pin!(handling);
-        poll_fn(|cx| {
+        let result = poll_fn(|cx| {
+            let _in_span = watch.as_ref().map(RunWatch::enter);
             let polled = catch_unwind(AssertUnwindSafe(|| handling.as_mut().poll(cx)));
             self.weight.get_or_insert_with(|| {
                 if self.started.elapsed() < HEAVY { Weight::Light } else { Weight::Heavy }
@@ -112,7 +131,11 @@ impl Slot {
                 Err(panic) => Poll::Ready(Err(Failure::panicked(&*panic))),
             }
         })
-        .await
+        .await;
+        if let Some(watch) = watch {
+            watch.end(result.as_ref().err());
+        }
+        result
     }
 
     /// Gives the next run in this slot a time-out of its own.

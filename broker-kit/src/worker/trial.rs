@@ -27,10 +27,14 @@ impl Trial {
         let worker = &self.0.0;
         let mut slot = Slot::new(worker.clone(), 0);
         let handling = async {
+            if message.is_sealed() {
+                message.open().await?;
+            }
             service.run(message.clone()).await?;
             message.confirm_publishes().await
         };
-        let Err(failure) = slot.guard(handling, Some(&message)).await else {
+        let watch = slot.watch(std::iter::once(&message));
+        let Err(failure) = slot.guard(handling, Some(&message), watch).await else {
             return (Outcome::Handled, None);
         };
         let (kind, failure) = slot.classify(failure);

@@ -27,6 +27,17 @@ impl Confirm {
         Self { log: Some(log), id }
     }
 
+    /// Resolves once this message and all before it have their outcomes, and leaves its own to
+    /// whoever awaits the confirm.
+    pub fn settled(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (log, id) = (self.log.clone(), self.id);
+        async move {
+            if let Some(log) = log {
+                log.wait_until(|ring| ring.first_id > id).await;
+            }
+        }
+    }
+
     #[inline]
     fn is_known_confirmed(&self, log: &PublishLog) -> bool {
         self.id < log.0.confirmed_below.load(Ordering::Acquire)

@@ -238,7 +238,7 @@ impl PublishLog {
         }
     }
 
-    async fn wait_until(&self, ready: impl Fn(&Ring) -> bool) {
+    pub(super) async fn wait_until(&self, ready: impl Fn(&Ring) -> bool) {
         loop {
             let progress = self.0.progress.notified();
             {

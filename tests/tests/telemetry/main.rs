@@ -1,0 +1,1 @@
+//! Telemetry, large bodies and configuration.
