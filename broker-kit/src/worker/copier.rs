@@ -2,6 +2,7 @@
 //! is confirmed and routed.
 
 use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
@@ -30,17 +31,13 @@ pub(super) struct Copier {
     channel_opened: Once,
     tasks: Mutex<JoinSet<()>>,
     waiting: watch::Sender<usize>,
-    parked: watch::Sender<Parked>,
+    /// What the waiting originals weigh, overdue yet or not.
+    bytes: AtomicUsize,
+    /// How many of them have overdue copies.
+    parked: watch::Sender<usize>,
     /// After a refusal, one copy at a time tries again, for the ladder and for the DLQ.
     gates: [tokio::sync::Mutex<()>; 2],
     stopped: Notify,
-}
-
-/// The originals whose copies are overdue.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Parked {
-    pub(super) messages: usize,
-    pub(super) bytes: usize,
 }
 
 impl Copier {
@@ -53,7 +50,8 @@ impl Copier {
             channel_opened: Once::new(),
             tasks: Mutex::default(),
             waiting: watch::Sender::new(0),
-            parked: watch::Sender::default(),
+            bytes: AtomicUsize::new(0),
+            parked: watch::Sender::new(0),
             gates: Default::default(),
             stopped: Notify::new(),
         }
@@ -64,7 +62,11 @@ impl Copier {
         *self.waiting.borrow()
     }
 
-    pub(super) fn parked(&self) -> watch::Receiver<Parked> {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn parked(&self) -> watch::Receiver<usize> {
         self.parked.subscribe()
     }
 
@@ -146,7 +148,9 @@ struct Copy {
 impl Copy {
     fn new(worker: Arc<Shared>, weight: usize) -> Self {
         worker.copier.waiting.send_modify(|waiting| *waiting += 1);
-        Self { worker, bytes: weight + PARKING_OVERHEAD, parked: false }
+        let bytes = weight + PARKING_OVERHEAD;
+        worker.copier.bytes.fetch_add(bytes, Ordering::Relaxed);
+        Self { worker, bytes, parked: false }
     }
 
     async fn run(mut self, message: Message, ticket: Ticket, step: Step, failed: Option<Failed>) {
@@ -173,10 +177,7 @@ impl Copy {
 
     fn park(&mut self) {
         self.parked = true;
-        self.worker.copier.parked.send_modify(|parked| {
-            parked.messages += 1;
-            parked.bytes += self.bytes;
-        });
+        self.worker.copier.parked.send_modify(|parked| *parked += 1);
     }
 }
 
@@ -184,11 +185,9 @@ impl Drop for Copy {
     fn drop(&mut self) {
         let copier = &self.worker.copier;
         if self.parked {
-            copier.parked.send_modify(|parked| {
-                parked.messages -= 1;
-                parked.bytes -= self.bytes;
-            });
+            copier.parked.send_modify(|parked| *parked -= 1);
         }
+        copier.bytes.fetch_sub(self.bytes, Ordering::Relaxed);
         copier.waiting.send_modify(|waiting| *waiting -= 1);
     }
 }

@@ -87,7 +87,7 @@ impl Subscription {
     ) -> Result<Self, AmqpError> {
         let prefetch = if width == Width::Narrow { 1 } else { worker.settings.prefetch };
         let queue = lock(&worker.queue_name).clone();
-        let parked_before = worker.copier.parked().borrow().messages;
+        let parked_before = *worker.copier.parked().borrow();
         let mut options = ConsumeOptions::new().prefetch(prefetch);
         if worker.pauses_in_place() {
             options = without_consumer_timeout(options);
@@ -179,7 +179,7 @@ impl Intake {
         let mut paused = Box::pin(control.paused());
         let mut lookout = Lookout::new(self.worker.clone());
         loop {
-            let is_parking = parked.borrow_and_update().messages > 0;
+            let is_parking = *parked.borrow_and_update() > 0;
             if is_parking || self.worker.stalled.load(Ordering::Relaxed) {
                 self.win_back_credit().await?;
             }
@@ -279,13 +279,13 @@ impl Intake {
         let worker = self.worker.clone();
         let subscription = self.subscription.as_mut().ok_or(AmqpError::Closed)?;
         let parked = *worker.copier.parked().borrow();
-        subscription.parked_before = subscription.parked_before.min(parked.messages);
-        let (held, width) = (parked.messages - subscription.parked_before, subscription.width);
+        subscription.parked_before = subscription.parked_before.min(parked);
+        let (held, width) = (parked - subscription.parked_before, subscription.width);
         let prefetch =
             if width == Width::Narrow { 1 } else { usize::from(worker.settings.prefetch) };
 
-        let may_renew =
-            parked.bytes < worker.settings.max_parked_bytes && !worker.needs_steady_consumer();
+        let may_renew = worker.copier.bytes() < worker.settings.max_parked_bytes
+            && !worker.needs_steady_consumer();
         let is_stalled = !may_renew && held >= prefetch;
         if worker.stalled.swap(is_stalled, Ordering::Relaxed) != is_stalled {
             let queue = lock(&worker.queue_name).clone();
