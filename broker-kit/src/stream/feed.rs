@@ -17,7 +17,6 @@ use tokio::time::Instant;
 use super::Start;
 use crate::backoff::Backoff;
 use crate::broker::Core;
-use crate::worker::without_consumer_timeout;
 use crate::{Error, Event, Problem, Topology};
 
 const OFFSET: &str = "x-stream-offset";
@@ -146,7 +145,7 @@ impl Source {
         let channel = connection.open_channel_with(ChannelMode::Unconfirmed).await?;
         let options =
             ConsumeOptions::new().prefetch(self.credit).argument(OFFSET, start.argument());
-        Ok(channel.consume(&self.name, &without_consumer_timeout(options)).await?)
+        Ok(channel.consume(&self.name, &options).await?)
     }
 }
 

@@ -169,7 +169,7 @@ impl<S, L> WorkerBuilder<S, L> {
     /// consumer, so further replicas stand by.
     pub fn ordered(mut self) -> Self {
         self.plan.settings.order = Order::Strict;
-        self.plan.queue.0 = self.plan.queue.0.single_active_consumer();
+        self.plan.queue = self.plan.queue.for_strict_order();
         self
     }
 

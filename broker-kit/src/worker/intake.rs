@@ -26,7 +26,7 @@ use super::layout::Step;
 use super::lookout::Lookout;
 use super::pool::{Job, Pack, Work};
 use super::ticket::{PackTicket, Ticket};
-use super::{Shared, Worker, without_consumer_timeout};
+use super::{Shared, Worker};
 use crate::backoff::Backoff;
 use crate::body::Bodies;
 use crate::broker::Deadlines;
@@ -88,11 +88,7 @@ impl Subscription {
         let prefetch = if width == Width::Narrow { 1 } else { worker.settings.prefetch };
         let queue = lock(&worker.queue_name).clone();
         let parked_before = *worker.copier.parked().borrow();
-        let mut options = ConsumeOptions::new().prefetch(prefetch);
-        if worker.pauses_in_place() {
-            options = without_consumer_timeout(options);
-        }
-        let consumer = channel.consume(&queue, &options).await?;
+        let consumer = channel.consume(&queue, &ConsumeOptions::new().prefetch(prefetch)).await?;
         Ok(Self { consumer, width, fresh: true, parked_before })
     }
 }

@@ -41,7 +41,6 @@ use self::builder::{Order, Settings};
 use self::copier::Copier;
 pub(crate) use self::history::{History, bounded_text};
 pub(crate) use self::layout::{Layout, MAX_DELAY};
-pub(crate) use self::order::without_consumer_timeout;
 use self::pool::Pool;
 pub use self::queue::WorkQueue;
 pub use self::rabbitkit::Rabbitkit;

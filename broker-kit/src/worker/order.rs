@@ -6,7 +6,7 @@
 
 use std::future::poll_fn;
 
-use amqp_engine::{Channel, ConsumeOptions};
+use amqp_engine::Channel;
 
 use super::slot::Slot;
 use super::ticket::Ticket;
@@ -42,12 +42,4 @@ impl Shared {
             }
         }
     }
-}
-
-/// For a consumer that holds deliveries for as long as it takes. Otherwise the broker closes its
-/// channel after 30 minutes. RabbitMQ knows this argument from 3.12.
-pub(crate) fn without_consumer_timeout(options: ConsumeOptions) -> ConsumeOptions {
-    /// 24 days in milliseconds. The broker takes only a 64-bit field.
-    const LONGEST: i64 = i32::MAX as i64;
-    options.argument("x-consumer-timeout", LONGEST)
 }

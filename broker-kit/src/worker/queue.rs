@@ -35,6 +35,18 @@ impl WorkQueue {
         Queue::server_named().auto_delete().into()
     }
 
+    /// With one active consumer, which may hold a delivery through all of its delays. Otherwise
+    /// the broker would take it away after 30 minutes.
+    pub(super) fn for_strict_order(self) -> Self {
+        const TIMEOUT: &str = "x-consumer-timeout";
+        let queue = self.0.single_active_consumer();
+        // RabbitMQ 4.3 refuses this argument on a classic queue, where it has no such time-out.
+        match queue.is(QueueKind::Quorum) && queue.arguments.get(TIMEOUT).is_none() {
+            true => Self(queue.argument(TIMEOUT, i32::MAX)),
+            false => Self(queue),
+        }
+    }
+
     pub(super) fn is_durable(&self) -> bool {
         self.0.lifetime == Lifetime::Durable && !self.0.auto_delete && !self.0.name.is_empty()
     }
