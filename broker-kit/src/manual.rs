@@ -14,4 +14,10 @@ pages! {
     failures: "docs/failures.md",
     guide: "docs/guide.md",
     packs: "docs/packs.md",
+    #[cfg(feature = "blocking")]
+    blocking: "docs/blocking.md",
+    queues: "docs/queues.md",
+    rpc: "docs/rpc.md",
+    #[cfg(feature = "testing")]
+    testing: "docs/testing.md",
 }
