@@ -4,14 +4,16 @@ use amqp_engine::{
     Channel, Confirm, ConnectOptions, Connection, ConsumeOptions, Delivery, Properties, Publish,
     PublishError, Table, Tls,
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures_util::TryStreamExt;
 
+use super::engine_rpc::{EngineCaller, echo};
 use crate::message::{self, CONTENT_TYPE, HEADERS, Id, RETRY_HEADERS, RETRY_KEY};
 use crate::scenario::Work;
 use crate::workload::consume::{Handler, Source};
+use crate::workload::meter::Meter;
 use crate::workload::publish::{Outgoing, Publisher};
-use crate::workload::{Job, Library, Names};
+use crate::workload::{Job, Library, Names, call};
 
 pub struct Engine {
     job: &'static Job,
@@ -46,6 +48,26 @@ impl Library for Engine {
         let consumer =
             channel.consume(queue, &ConsumeOptions::new().prefetch(shape.prefetch)).await?;
         handler.spawn(EngineSource { retries }, consumer.err_into());
+        Ok(())
+    }
+
+    async fn call(&mut self, meter: &'static Meter) -> Result<()> {
+        let (job, options) = (self.job, ConsumeOptions::new().prefetch(self.job.shape.prefetch));
+        let channel = open_channel(&mut self.consuming, job).await?;
+        let requests = channel.consume(&job.names.queues[0], &options).await?;
+        let server = echo(requests, open_channel(&mut self.publishing, job).await?);
+        let server = tokio::spawn(server);
+
+        let channel = open_channel(&mut self.publishing, job).await?;
+        let caller = EngineCaller::start(channel, &job.names.exchange).await?;
+        tokio::select! {
+            called = call::run(job, meter, caller) => called?,
+            served = server => served?.and(Err(anyhow!("the server has ended")))?,
+        }
+        // The last requests are acked once their replies are confirmed.
+        if let Some(publishing) = &self.publishing {
+            publishing.close().await?;
+        }
         Ok(())
     }
 

@@ -2,14 +2,16 @@
 
 use anyhow::{Result, ensure};
 use broker_kit::{
-    Broker, Exchange, Failure, Message, Packing, PublishError, Queue, Receipt, Table,
+    Broker, Bytes, Exchange, Failure, Message, Packing, PublishError, Queue, Receipt, Table, rpc,
 };
 
 use crate::message::{FAILURE, HEADERS, READ_HEADER};
 use crate::scenario::QueueType;
+use crate::workload::call::{self, Caller};
 use crate::workload::consume::{Handler, Verdict};
+use crate::workload::meter::Meter;
 use crate::workload::publish::{Outgoing, Publisher};
-use crate::workload::{Job, Library};
+use crate::workload::{Job, Library, forever};
 
 pub struct Kit {
     job: &'static Job,
@@ -50,6 +52,14 @@ impl Library for Kit {
         Ok(())
     }
 
+    async fn call(&mut self, meter: &'static Meter) -> Result<()> {
+        let names = &self.job.names;
+        let server = self.broker.worker(&names.queues[0]).prefetch(self.job.shape.prefetch);
+        server.serve(async |body: Bytes| Ok(body)).await?;
+        let client = self.broker.rpc(Exchange::direct(&names.exchange)).await?;
+        call::run(self.job, meter, forever(client)).await
+    }
+
     async fn close(self) -> Result<()> {
         let report = self.broker.shutdown().await;
         ensure!(report.is_clean(), "{report}");
@@ -64,6 +74,12 @@ async fn handle(handler: &Handler, message: Message) -> Result<(), Failure> {
     match verdict {
         Verdict::Ack => Ok(()),
         Verdict::Retry => Err(Failure::transient(FAILURE)),
+    }
+}
+
+impl Caller for rpc::Client {
+    async fn call(&self, key: &str, body: Bytes) -> Result<Bytes> {
+        Ok(self.call(key, body).await?)
     }
 }
 

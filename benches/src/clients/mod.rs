@@ -1,7 +1,9 @@
 //! The clients under test. Each is a thin adapter to the shared [workloads](crate::workload).
 
 mod amqprs;
+mod blocking;
 mod engine;
+mod engine_rpc;
 mod kit;
 pub(crate) mod lapin;
 pub mod raw;
@@ -20,6 +22,7 @@ pub fn run(job: Job) -> Result<Sample> {
         Client::Raw => raw::run(job),
         Client::Engine => workload::run::<engine::Engine>(job),
         Client::Kit => workload::run::<kit::Kit>(job),
+        Client::Blocking => blocking::run(job),
         Client::Lapin => workload::run::<lapin::Lapin>(job),
         Client::Amqprs => workload::run::<amqprs::Amqprs>(job),
     }

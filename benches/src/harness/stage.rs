@@ -117,7 +117,9 @@ impl Stage {
         match job.shape.workload {
             // Copies of failed messages may have come back.
             _ if job.shape.work == Work::FailOneInFive => {}
-            Workload::Consume | Workload::EndToEnd(_) => await_depth(rabbitmq, queues, 0).await?,
+            Workload::Consume | Workload::EndToEnd(_) | Workload::Call => {
+                await_depth(rabbitmq, queues, 0).await?
+            }
             _ if packs => {
                 let messages = rabbitmq.depth(queues).await?;
                 let items =

@@ -14,6 +14,7 @@ fn colour(client: Client) -> &'static str {
         Client::Raw => "#999999",
         Client::Engine => "#56b4e9",
         Client::Kit => "#0072b2",
+        Client::Blocking => "#009e73",
         Client::Lapin => "#e69f00",
         Client::Amqprs => "#d55e00",
     }

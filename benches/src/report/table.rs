@@ -137,7 +137,7 @@ fn lines(row: &Row) -> impl Iterator<Item = Cells> {
             known(figures.peak_rss_mb),
             against(peer),
             against(raw),
-            if *client == Client::Raw { String::new() } else { style.to_string() },
+            if client.is_async() { style.to_string() } else { String::new() },
             verdicts.collect::<Vec<_>>().join("; "),
         ]
     })

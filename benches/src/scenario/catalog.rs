@@ -1,6 +1,6 @@
 //! Every scenario, with its targets.
 
-use super::Client::{Amqprs, Engine, Kit, Lapin, Raw};
+use super::Client::{Amqprs, Blocking, Engine, Kit, Lapin, Raw};
 use super::Server::{Rabbitmq, Wire};
 use super::target::Goal::{self, *};
 use super::{Acks, Client, Group, Load, QueueType, Scenario, Server, Shape, Work, Workload};
@@ -24,6 +24,7 @@ pub const PUBLISH: Shape = Shape {
 };
 pub const CONSUME: Shape = Shape { workload: Workload::Consume, ..PUBLISH };
 const ROUND_TRIP: Shape = Shape { workload: Workload::RoundTrip, window: 1, ..PUBLISH };
+const CALL: Shape = Shape { workload: Workload::Call, ..ROUND_TRIP };
 /// The kit's own default window, since a pack holds many items.
 const PACKED_PUBLISH: Shape = Shape { packed: true, window: 10_000, ..PUBLISH };
 const PACKED_CONSUME: Shape = Shape { packed: true, window: 10_000, ..CONSUME };
@@ -53,8 +54,8 @@ pub fn peer_ceiling() -> Scenario {
 fn on_the_wire() -> Vec<Scenario> {
     let paced = Workload::Paced(Load::PerSecond(100_000));
     vec![
-        row("publish-256b", Wire, PUBLISH).engine(RateTimesPeer(10.0)).kit(RateTimesPeer(5.0)),
-        row("consume-256b", Wire, CONSUME).engine(RateTimesPeer(10.0)).kit(RateTimesPeer(5.0)),
+        row("publish-256b", Wire, PUBLISH).engine(RateTimesPeer(10.0)).kit(RateTimesPeer(5.0)).blocking(RateTimesPeer(3.0)),
+        row("consume-256b", Wire, CONSUME).engine(RateTimesPeer(10.0)).kit(RateTimesPeer(5.0)).blocking(RateTimesPeer(3.0)),
         row("merged-acks-consume-256b", Wire, Shape { acks: Acks::MergedByHand, ..CONSUME }),
         row("round-trip", Wire, ROUND_TRIP).kit(LatencyNearRaw),
         row("paced", Wire, Shape { workload: paced, ..PUBLISH }).kit(P99HalfPeerOrNearRaw),
@@ -81,6 +82,9 @@ fn on_rabbitmq() -> Vec<Scenario> {
         row("consume-256b", Rabbitmq, CONSUME).engine(RateTimesPeer(1.5)).kit(RateTimesPeer(1.5)).kit(RateTimesRaw(0.95)),
         row("merged-acks-consume-256b", Rabbitmq, Shape { acks: Acks::MergedByHand, ..CONSUME }),
         row("round-trip", Rabbitmq, ROUND_TRIP).kit(LatencyNearRaw),
+        // A call that costs 15% more is made 0.87 times as often.
+        row("rpc", Rabbitmq, CALL).without(&[Raw, Lapin, Amqprs]).kit(RateTimesEngine(0.87)),
+        row("rpc-50-callers", Rabbitmq, Shape { window: 50, ..CALL }).without(&[Raw, Lapin, Amqprs]).kit(RateTimesEngine(0.87)),
     ]
 }
 
@@ -144,6 +148,13 @@ fn row(name: &str, server: Server, shape: Shape) -> Scenario {
 impl Scenario {
     fn without(mut self, clients: &[Client]) -> Self {
         self.clients.retain(|client| !clients.contains(client));
+        self
+    }
+
+    /// The blocking client runs only where it has a target.
+    fn blocking(mut self, goal: Goal) -> Self {
+        self.clients.insert(self.clients.partition_point(|client| !client.is_peer()), Blocking);
+        self.targets.push((Blocking, goal));
         self
     }
 

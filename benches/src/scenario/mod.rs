@@ -38,11 +38,17 @@ pub enum Client {
     Raw,
     Engine,
     Kit,
+    /// The kit's blocking API.
+    Blocking,
     Lapin,
     Amqprs,
 }
 
 impl Client {
+    pub fn is_async(self) -> bool {
+        !matches!(self, Self::Raw | Self::Blocking)
+    }
+
     pub fn is_peer(self) -> bool {
         matches!(self, Self::Lapin | Self::Amqprs)
     }
@@ -94,6 +100,8 @@ pub enum Workload {
     Consume,
     /// Publishes timed from the scheduled moment to the handler.
     EndToEnd(Load),
+    /// Requests and their replies, as many at once as the window is wide. Lone ones are timed.
+    Call,
     /// A consumer and a publisher with nothing to do.
     Idle,
 }

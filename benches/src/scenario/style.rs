@@ -47,7 +47,7 @@ impl Style {
 
         let shape = &scenario.shape;
         let (runtime, pipeline) = match (client, shape.workload, shape.work) {
-            (Client::Raw, ..) => (Current, Loop),
+            (Client::Raw | Client::Blocking, ..) => (Current, Loop),
             (_, SharedPublisher, _) => (Multi, Tasks),
             (Kit, Consume, Work::Compute) => (Multi, Loop),
             (Kit, Consume, _) => (Current, Loop),
@@ -71,14 +71,14 @@ impl Style {
         use Pipeline::{Concurrent, Loop, Tasks};
 
         let runtimes: &[Runtime] = match shape.workload {
-            _ if client == Client::Raw => &[Runtime::Current],
+            _ if !client.is_async() => &[Runtime::Current],
             Workload::SharedPublisher => &[Runtime::Multi],
             _ => Runtime::value_variants(),
         };
         let pipelines: &[Pipeline] = match shape.workload {
-            _ if client == Client::Raw => &[Loop],
+            _ if !client.is_async() => &[Loop],
             Workload::SharedPublisher => &[Tasks],
-            Workload::RoundTrip | Workload::Idle => &[Loop],
+            Workload::RoundTrip | Workload::Call | Workload::Idle => &[Loop],
             Workload::Publish => &[Loop, Concurrent, Tasks],
             Workload::Mixed | Workload::Paced(_) | Workload::EndToEnd(_) => &[Loop, Concurrent],
             // A worker schedules its own handlers.

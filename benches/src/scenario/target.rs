@@ -10,6 +10,7 @@ use crate::report::{Figures, Row};
 pub enum Goal {
     RateTimesPeer(f64),
     RateTimesRaw(f64),
+    RateTimesEngine(f64),
     RateOver(f64),
     CpuTimesPeer(f64),
     /// p50 and p99 both within 10% of raw.
@@ -31,6 +32,9 @@ impl Goal {
         Some(match self {
             Self::RateTimesPeer(times) => own.msgs_per_s >= times * row.best_peer_rate()?,
             Self::RateTimesRaw(times) => own.msgs_per_s >= times * raw?.msgs_per_s,
+            Self::RateTimesEngine(times) => {
+                own.msgs_per_s >= times * row.figures(Client::Engine)?.msgs_per_s
+            }
             Self::RateOver(rate) => own.msgs_per_s > rate,
             Self::CpuTimesPeer(times) => {
                 own.cpu_us_per_msg? <= times * row.lowest_of_peers(|peer| peer.cpu_us_per_msg)?
@@ -55,6 +59,7 @@ impl fmt::Display for Goal {
         match self {
             Self::RateTimesPeer(times) => write!(f, "{times}x peer"),
             Self::RateTimesRaw(times) => write!(f, "{times}x raw"),
+            Self::RateTimesEngine(times) => write!(f, "{times}x engine"),
             Self::RateOver(rate) => write!(f, "over {} M/s", rate / 1e6),
             Self::CpuTimesPeer(times) => write!(f, "CPU {times}x peer"),
             Self::LatencyNearRaw => write!(f, "p50 and p99 {NEAR}x raw"),

@@ -1,5 +1,6 @@
 //! The work that one client process does, written once for all clients.
 
+pub mod call;
 pub mod consume;
 pub mod meter;
 pub mod publish;
@@ -77,6 +78,11 @@ pub trait Library: Sized + Send + Sync + 'static {
         handler: &'static Handler,
     ) -> impl Future<Output = Result<()>> + Send;
 
+    /// Starts a server that echoes the queue's requests, and [calls](call::run) it.
+    fn call(&mut self, _meter: &'static Meter) -> impl Future<Output = Result<()>> + Send {
+        async { bail!("this client makes no calls") }
+    }
+
     /// Closes cleanly, so that the server has every ack.
     fn close(self) -> impl Future<Output = Result<()>> + Send;
 }
@@ -117,6 +123,7 @@ async fn measure<L: Library>(job: &'static Job) -> Result<Sample> {
             let bulk = forever(library.publisher().await?);
             feed.publish_beside_bulk(small, bulk).await?;
         }
+        Workload::Call => library.call(meter).await?,
         Workload::Consume => {
             handler.expect(job.count);
             for queue in &job.names.queues {
