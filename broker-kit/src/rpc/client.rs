@@ -97,15 +97,18 @@ impl Client {
         routing_key: &str,
         request: impl Into<Outgoing<'a>>,
     ) -> Result<T, CallError> {
-        let reply = self.exchange(routing_key, request.into()).await?;
+        let request = request.into();
+        let timeout = request.timeout.unwrap_or(self.0.timeout);
+        let deadline = after(Instant::now(), timeout);
+        let reply = self.exchange(routing_key, request, deadline).await?;
         if let Some(text) = reply.properties().header(FAILURE_HEADER).and_then(Value::as_bytes) {
             return Err(CallError::Handler(LongStr::from(text).to_string()));
         }
         let reply = Message::new(reply, false, 0, self.0.origin.clone());
         let unreadable = |failure: crate::Failure| CallError::Unreadable(failure.to_string());
         if reply.is_sealed() {
-            let opened = tokio::time::timeout(self.0.timeout, reply.open()).await;
-            opened.map_err(|_| CallError::TimedOut(self.0.timeout))?.map_err(unreadable)?;
+            let opened = timeout_at(deadline, reply.open()).await;
+            opened.map_err(|_| CallError::TimedOut(timeout))?.map_err(unreadable)?;
         }
         T::from_message(&reply, &()).map_err(unreadable)
     }
@@ -114,11 +117,11 @@ impl Client {
         &self,
         routing_key: &str,
         request: Outgoing<'_>,
+        deadline: Instant,
     ) -> Result<amqp_engine::Message, CallError> {
         let shared = &*self.0;
         let own_expiration = request.timeout.map(expiration);
         let timeout = request.timeout.unwrap_or(shared.timeout);
-        let deadline = after(Instant::now(), timeout);
 
         let (call, mut reply) = shared.switchboard.open();
         let id = call.id();
