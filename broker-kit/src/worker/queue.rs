@@ -42,8 +42,8 @@ impl WorkQueue {
         let queue = self.0.single_active_consumer();
         // RabbitMQ 4.3 refuses this argument on a classic queue, where it has no such time-out.
         match queue.is(QueueKind::Quorum) && queue.arguments.get(TIMEOUT).is_none() {
-            true => Self(queue.argument(TIMEOUT, i32::MAX)),
-            false => Self(queue),
+            true => Self(queue.argument(TIMEOUT, i32::MAX), self.1),
+            false => Self(queue, self.1),
         }
     }
 
