@@ -8,7 +8,8 @@ from typing import Any
 
 import pika
 
-URL = os.environ["AMQP_URL"]
+# rabbitkit does not decode the virtual host, which is the default one anyway.
+URL = os.environ["AMQP_URL"].removesuffix("/%2f")
 
 # Every type that pika can write.
 HEADERS: dict[str, Any] = {
