@@ -10,9 +10,12 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    #[cfg(feature = "admin")]
+    cli: "docs/cli.md",
     engine: "docs/engine.md",
     failures: "docs/failures.md",
     guide: "docs/guide.md",
+    migrating: "docs/migrating.md",
     packs: "docs/packs.md",
     #[cfg(feature = "blocking")]
     blocking: "docs/blocking.md",

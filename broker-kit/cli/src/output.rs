@@ -91,6 +91,10 @@ pub fn progress(total: Option<u64>) -> ProgressBar {
 
 /// Prints the cause of a failure and, where it is known, the fix.
 pub fn print_error(error: &anyhow::Error) {
+    // The reader has all that it wanted, as with `| head`.
+    if error.chain().filter_map(io_kind).any(|kind| kind == io::ErrorKind::BrokenPipe) {
+        return;
+    }
     let mut text = String::new();
     for cause in error.chain().map(ToString::to_string) {
         if !text.contains(&cause) {
@@ -103,6 +107,13 @@ pub fn print_error(error: &anyhow::Error) {
         cause.downcast_ref().and_then(fix).or_else(|| admin_fix(cause.downcast_ref()?))
     }) {
         note(format_args!("hint: {fix}"));
+    }
+}
+
+fn io_kind(error: &(dyn std::error::Error + 'static)) -> Option<io::ErrorKind> {
+    match error.downcast_ref() {
+        Some(AdminError::Io(cause)) => Some(cause.kind()),
+        _ => error.downcast_ref().map(io::Error::kind),
     }
 }
 

@@ -45,6 +45,9 @@ pub enum AdminError {
         /// What the broker answered instead.
         cause: amqp_engine::Error,
     },
+    /// Publishes failed for a reason that the next ones would meet too.
+    #[error("the broker is taking no messages")]
+    GaveUp,
     /// The input cannot be used from this line on.
     #[error("line {number}: {problem}")]
     Line {

@@ -169,19 +169,18 @@ where
     FeedReport { cut_short: sent.err(), ..report }
 }
 
-/// The next line with the room to send it, unless the broker has stopped answering.
+/// The next line with the room to send it, unless the broker takes nothing.
 pub(super) async fn next_line<'l, 'u, R>(
     lines: &'l mut Lines<impl AsyncRead + Unpin>,
     under_way: &'u UnderWay<u64, R>,
 ) -> Result<Option<((u64, &'l str), Room<'u, u64, R>)>, AdminError> {
-    let silent = || amqp_engine::Error::Timeout("waiting for the broker to confirm").into();
     let line = tokio::select! {
         biased;
         line = lines.next() => line?,
-        () = under_way.given_up() => return Err(silent()),
+        () = under_way.given_up() => return Err(AdminError::GaveUp),
     };
     match line {
-        Some(line) => Ok(Some((line, under_way.room().await.ok_or_else(silent)?))),
+        Some(line) => Ok(Some((line, under_way.room().await.ok_or(AdminError::GaveUp)?))),
         None => Ok(None),
     }
 }

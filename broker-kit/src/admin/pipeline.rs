@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use amqp_engine::{Confirm, Error as AmqpError, Publish, PublishLimits, PublishLog};
+use amqp_engine::{
+    Confirm, Error as AmqpError, Publish, PublishLimits, PublishLog, Refusal, ReplyCode,
+};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -47,18 +49,25 @@ where
     let settling = async {
         while let Some((tag, sent)) = receiver.recv().await {
             let outcome = async { sent?.await }.await;
-            // Each further message would wait out its own deadline.
-            if let Err(
-                PublishError::Unknown(_)
-                | PublishError::NotSent(AmqpError::Timeout(_) | AmqpError::Closed),
-            ) = outcome
-            {
+            if outcome.as_ref().is_err_and(awaits_every_message) {
                 receiver.close();
             }
             settle(tag, outcome);
         }
     };
     tokio::join!(sending, settling).0
+}
+
+/// Whether the cause is not this message: the broker is silent, or the exchange is gone or forbidden.
+fn awaits_every_message(error: &PublishError) -> bool {
+    match error {
+        PublishError::Unknown(_)
+        | PublishError::NotSent(AmqpError::Timeout(_) | AmqpError::Closed) => true,
+        PublishError::Refused(Refusal::ChannelClosed(reason)) => {
+            reason.code != ReplyCode::PRECONDITION_FAILED
+        }
+        _ => false,
+    }
 }
 
 /// Publishes messages as they are, with no id or timestamp added, across reconnects.

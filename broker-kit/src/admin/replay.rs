@@ -47,7 +47,7 @@ pub struct ReplayReport {
     pub replayed: u64,
     /// Messages whose copies were not confirmed, and that stay in the DLQ.
     pub failed: u64,
-    /// Whether it came to its end. It does not if it is stopped, or the broker stops answering.
+    /// Whether it came to its end. It does not if it is stopped, or the broker takes nothing.
     pub finished: bool,
 }
 

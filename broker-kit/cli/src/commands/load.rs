@@ -9,6 +9,9 @@ use serde_json::json;
 use crate::options::{self, Global, QueueType};
 use crate::output;
 
+/// How often a log hears of progress, where no bar is drawn.
+const NOTE_INTERVAL: Duration = broker_kit::secs(10);
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// How long to publish; Ctrl-C ends it sooner [default: 10s for perf, 10m for soak]
@@ -62,10 +65,16 @@ async fn run(global: &Global, load: Load) -> anyhow::Result<LoadCounts> {
     output::note(format_args!("running on {}", load.queue()));
 
     let bar = output::progress(None);
-    let observe = |_, LoadCounts { confirmed, failed, missing, disconnects, .. }| {
-        bar.set_message(format!(
+    let mut next_note = NOTE_INTERVAL;
+    let observe = |elapsed, LoadCounts { confirmed, failed, missing, disconnects, .. }| {
+        let rest = format!(
             "confirmed, {missing} yet to arrive, {failed} failed, {disconnects} disconnects"
-        ));
+        );
+        if bar.is_hidden() && elapsed >= next_note {
+            next_note += NOTE_INTERVAL;
+            output::note(format_args!("{elapsed:.0?}: {confirmed} {rest}"));
+        }
+        bar.set_message(rest);
         bar.set_position(confirmed);
     };
     let tell_events = async {

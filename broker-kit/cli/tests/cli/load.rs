@@ -39,15 +39,16 @@ fn perf_measures_and_cleans_up() {
 #[test]
 fn soak_passes_through_a_broker_kill() {
     let node = RabbitMq::launch().unwrap();
-    let (soak, queue) = start(&node, "soak --rate 500");
-    wait_for_dead_letters(&node, &queue, 1);
+    let (soak, queue) = start(&node, "soak --rate 450");
+    // That takes over six seconds. RabbitMQ may not recover a younger quorum queue.
+    wait_for_dead_letters(&node, &queue, 4);
     node.kill();
     node.start();
-    wait_for_dead_letters(&node, &queue, 3);
+    wait_for_dead_letters(&node, &queue, 6);
 
     let report = soak.terminate().ok().json();
     assert!(report["verdict"] == "pass" && report["disconnects"].as_u64() > Some(0), "{report}");
-    assert!(report["dead_lettered"].as_u64() >= Some(3), "{report}");
+    assert!(report["dead_lettered"].as_u64() >= Some(5), "{report}");
 }
 
 #[test]

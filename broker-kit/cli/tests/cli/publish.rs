@@ -1,7 +1,10 @@
 //! `publish`
 
+use std::io::Write;
+
 use broker_kit::engine::Overflow;
 use broker_kit::{Binding, Exchange, Queue, Unpacker};
+use broker_kit_tests::launcher::Permissions;
 use broker_kit_tests::unique;
 
 use crate::support::*;
@@ -64,4 +67,19 @@ async fn packs_keep_order_and_are_routed_by_their_headers() {
         messages.iter().flat_map(unpack).map(|item| item.into_body()).collect::<Vec<_>>(),
         lines
     );
+}
+
+#[tokio::test]
+async fn it_gives_up_on_an_open_stream_when_the_exchange_is_forbidden() {
+    let user = unique("reader");
+    node().add_user(&user, "secret");
+    node().set_permissions(&user, "/", Permissions { write: "^$", ..Permissions::ALL });
+    let mut command =
+        kit(&format!("publish -k any --url {}", node().url_for(&user, "secret", "%2f")));
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"first\n").unwrap();
+    let ended = Running::reading(&mut command, reader.into()).wait();
+    ended
+        .fails("line 1: the broker refused the message: 403")
+        .fails("nothing after line 1 was sent");
 }

@@ -44,6 +44,10 @@ impl Running {
     pub fn with_input(command: &mut Command, input: &[u8]) -> Self {
         let mut stdin = tempfile::tempfile().unwrap();
         stdin.write_all(input).and_then(|()| stdin.rewind()).unwrap();
+        Self::reading(command, stdin.into())
+    }
+
+    pub fn reading(command: &mut Command, stdin: Stdio) -> Self {
         let [out, err] =
             [(); 2].map(|()| tempfile::Builder::new().append(true).tempfile().unwrap());
         let to = |file: &NamedTempFile| Stdio::from(file.as_file().try_clone().unwrap());
