@@ -79,6 +79,7 @@ struct Line<'a> {
     #[serde(default)]
     routing_key: Blob<'a>,
     /// For people and their filters. An import goes by the headers.
+    #[serde(default, deserialize_with = "ignore")]
     failure: Option<Failure>,
     #[serde(default)]
     properties: Plain<'a>,
@@ -91,8 +92,11 @@ struct Line<'a> {
     body: Blob<'a>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+fn ignore<'de, D: serde::Deserializer<'de>>(any: D) -> Result<Option<Failure>, D::Error> {
+    serde::de::IgnoredAny::deserialize(any).map(|_| None)
+}
+
+#[derive(Serialize)]
 struct Failure {
     error: Option<String>,
     count: u32,
