@@ -106,7 +106,7 @@ impl Shared {
             });
         });
 
-        let copy = Copy::new(self.clone(), ticket.weight(&message));
+        let copy = Copy::new(self.clone(), &message, &ticket);
         let mut tasks = lock(&self.copier.tasks);
         while tasks.try_join_next().is_some() {}
         tasks.spawn(copy.run(message, ticket, step, failed));
@@ -142,15 +142,22 @@ impl Shared {
 struct Copy {
     worker: Arc<Shared>,
     bytes: usize,
+    /// A pack is held once, however many of its items wait.
+    pack: Option<(usize, Arc<AtomicUsize>)>,
     parked: bool,
 }
 
 impl Copy {
-    fn new(worker: Arc<Shared>, weight: usize) -> Self {
+    fn new(worker: Arc<Shared>, message: &Message, ticket: &Ticket) -> Self {
         worker.copier.waiting.send_modify(|waiting| *waiting += 1);
-        let bytes = weight + PARKING_OVERHEAD;
+        let (bytes, pack) = (message.size() + PARKING_OVERHEAD, ticket.pack());
         worker.copier.bytes.fetch_add(bytes, Ordering::Relaxed);
-        Self { worker, bytes, parked: false }
+        if let Some((size, copies)) = &pack
+            && copies.fetch_add(1, Ordering::AcqRel) == 0
+        {
+            worker.copier.bytes.fetch_add(*size, Ordering::Relaxed);
+        }
+        Self { worker, bytes, pack, parked: false }
     }
 
     async fn run(mut self, message: Message, ticket: Ticket, step: Step, failed: Option<Failed>) {
@@ -188,6 +195,11 @@ impl Drop for Copy {
             copier.parked.send_modify(|parked| *parked -= 1);
         }
         copier.bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+        if let Some((size, copies)) = &self.pack
+            && copies.fetch_sub(1, Ordering::AcqRel) == 1
+        {
+            copier.bytes.fetch_sub(*size, Ordering::Relaxed);
+        }
         copier.waiting.send_modify(|waiting| *waiting -= 1);
     }
 }

@@ -1,7 +1,7 @@
 //! The right to settle a message, whether it came alone or in a pack.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use amqp_engine::{Acker, Settlement};
 
@@ -47,11 +47,12 @@ impl Ticket {
         }
     }
 
-    /// The bytes that holding this ticket's `message` keeps in memory.
-    pub(super) fn weight(&self, message: &amqp_engine::Message) -> usize {
+    /// For an item, the size of the pack that it keeps in memory, and a count that it shares with
+    /// the other items of that pack.
+    pub(super) fn pack(&self) -> Option<(usize, Arc<AtomicUsize>)> {
         match self {
-            Self::Whole(_) => message.size(),
-            Self::Item(pack) => message.size() + pack.size,
+            Self::Whole(_) => None,
+            Self::Item(pack) => Some((pack.size, pack.copies.get_or_init(Arc::default).clone())),
         }
     }
 }
@@ -61,6 +62,8 @@ impl Ticket {
 pub(super) struct PackTicket {
     acker: Option<Acker>,
     size: usize,
+    /// How many of its items are being copied.
+    copies: OnceLock<Arc<AtomicUsize>>,
     unsafe_items: AtomicUsize,
     /// Set by an item that can reach the DLQ only with its pack.
     discard: AtomicBool,
@@ -71,6 +74,7 @@ impl PackTicket {
         Arc::new(Self {
             acker: Some(acker),
             size,
+            copies: OnceLock::new(),
             unsafe_items: items.into(),
             discard: false.into(),
         })
