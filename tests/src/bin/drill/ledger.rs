@@ -14,8 +14,13 @@ pub struct Ledger {
     pub handlings: Flow,
     /// The furthest that a call went past its deadline.
     pub overrun: Duration,
+    /// How many different messages have reached a handler.
+    pub seen: u64,
     pub damaged: u64,
     pub crashes: u32,
+    pub stalls: u32,
+    /// The latest report of a service's live heap, in MiB.
+    pub heap: f64,
     pub disconnects: Vec<Time>,
     poison: Option<Id>,
     deletions: Vec<Deletion>,
@@ -71,6 +76,10 @@ impl Ledger {
 
     pub fn enter(&mut self, life: u32, record: Record) {
         let Record { kind, stamp, at, allowed } = record;
+        if matches!(kind, Kind::Handled | Kind::Failed) {
+            let entry = *self.entry(stamp.id);
+            self.seen += u64::from(entry.handled == 0 && !entry.has_failed);
+        }
         match kind {
             Kind::Confirmed | Kind::NotSent | Kind::Unknown | Kind::Refused => {
                 let entry = self.entry(stamp.id);
@@ -93,6 +102,8 @@ impl Ledger {
                 self.crashes += 1;
                 self.poison = Some(stamp.id);
             }
+            Kind::Heap => self.heap = f64::from(stamp.id.number) / 1024.0,
+            Kind::Stalled => self.stalls += 1,
             Kind::Damaged => self.damaged += 1,
             Kind::Ready => self.lives[life as usize].is_ready = true,
             Kind::Disconnected => self.disconnects.push(at),

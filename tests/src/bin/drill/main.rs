@@ -2,6 +2,7 @@
 //! message. `docs/drills.md` describes the method.
 
 mod drills;
+mod heap;
 mod ledger;
 mod observer;
 mod process;

@@ -119,12 +119,16 @@ pub enum Kind {
     Disconnected,
     /// Every publish has ended. The stamp's number says how many there were.
     Finished,
+    /// The stamp's number is the live heap, in KiB.
+    Heap,
+    /// The worker reached its cap on parked messages.
+    Stalled,
 }
 
 impl Record {
     pub const SIZE: usize = 32;
 
-    const KINDS: [Kind; 11] = {
+    const KINDS: [Kind; 13] = {
         use Kind::*;
         [
             Confirmed,
@@ -138,6 +142,8 @@ impl Record {
             Ready,
             Disconnected,
             Finished,
+            Heap,
+            Stalled,
         ]
     };
 

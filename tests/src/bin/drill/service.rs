@@ -85,6 +85,7 @@ pub async fn run(settings: Settings) -> Result<ExitCode> {
     let broker = url.iter().fold(Broker::builder().name(name), |broker, url| broker.uri(url));
     let broker = broker.connect().await?;
     tokio::spawn(service.report_events(broker.events()));
+    tokio::spawn(service.report_heap());
 
     if !no_worker {
         let mut worker = broker.worker(name).bind(Exchange::topic(name), ROUTING_KEY);
@@ -205,10 +206,22 @@ impl Service {
 
     async fn report_events(&self, mut events: Events) {
         while let Some(event) = events.recv().await {
-            if let Event::Disconnected { role: Role::Consume | Role::Publish, .. } = event {
-                self.report(Kind::Disconnected, Stamp::default());
+            match event {
+                Event::Disconnected { role: Role::Consume | Role::Publish, .. } => {
+                    self.report(Kind::Disconnected, Stamp::default())
+                }
+                Event::WorkerStalled { .. } => self.report(Kind::Stalled, Stamp::default()),
+                _ => {}
             }
             eprintln!("{event}");
+        }
+    }
+
+    async fn report_heap(&self) {
+        loop {
+            let id = Id { life: self.settings.life, number: crate::heap::kibibytes() };
+            self.report(Kind::Heap, Stamp { id, offered: now() });
+            sleep(millis(50)).await;
         }
     }
 

@@ -58,43 +58,64 @@ pub fn fast_publisher(run: &mut Run) -> Result<()> {
 }
 
 /// One service publishes and handles them all, while the broker is killed or restarted four times.
+/// With `--quick` it is one million.
 pub fn ten_million(run: &mut Run) -> Result<()> {
-    const BURSTS: u32 = 500;
-    /// Two bytes for each message would show.
-    const FLAT: f64 = 16.0;
-    let burst = run.pick(400, 10_000_000 / BURSTS);
+    const BURST: u32 = 20_000;
+    /// In MiB: what the pools of recycled buffers can hold, 5 for each of two publish logs and 8 for reading.
+    const FLAT: f64 = 18.0;
+    /// The default limits on publishes, parked messages and prefetched packs.
+    const LIMITS: f64 = BUDGET + 64.0 + 12.5;
+    let fifth: u32 = run.pick(10, 100);
     let service = run.begin()?;
     run.let_queues_settle();
     service.order(Order::Slow(0));
 
+    service.order(Order::Pace(0));
+    run.wait("the steady load has ended", |ledger| ledger.outstanding() == 0)?;
+    let before = run.books.ledger().offers.total as u32;
+
     let began = now();
-    let mut memory = Vec::new();
-    for index in 0..BURSTS {
+    let mut heap = Vec::new();
+    for index in 1..=5 * fifth {
+        service.order(Order::Burst(BURST));
         // The backlog is kept short, so that the broker's own memory is no part of the drill.
-        let due = u64::from(index.saturating_sub(3) * burst) * 94 / 100;
-        run.wait("the worker catches up", |ledger| ledger.handlings.total >= due)?;
-        service.order(Order::Burst(burst));
-        memory.push(service.memory()?);
-        if index > 0 && index % (BURSTS / 5) == 0 {
-            sleep(Duration::from_millis(50));
-            run.books.say(format!("ending the broker after {} messages", index * burst));
-            let end = if index % (2 * BURSTS / 5) == 0 { RabbitMq::stop } else { RabbitMq::kill };
+        catch_up(run, before + (index - 1) * BURST, 2 * BURST)?;
+        if index % fifth == fifth / 2 {
+            catch_up(run, before + index * BURST, 1000)?;
+            heap.push(heap_at_rest(run));
+        } else if index % fifth == 0 && index < 5 * fifth {
+            run.books.say(format!("ending the broker after {} messages", index * BURST));
+            let end = if index % (2 * fifth) == 0 { RabbitMq::stop } else { RabbitMq::kill };
             end(run.node());
+            service.order(Order::Burst(1));
             // New messages stand behind a backlog, so any message shows that flow has resumed.
             run.restart_broker(began)?;
         }
     }
-    service.order(Order::Pace(0));
-    run.wait("the last burst has left", |ledger| ledger.offers.total >= (BURSTS * burst).into())?;
+    catch_up(run, before + 5 * fifth * BURST, BURST)?;
 
-    let fifths: Vec<_> = memory.chunks_mut(BURSTS as usize / 5).map(median).collect();
-    let (peak, took) = (service.peak_memory()?, now() - began);
-    run.report.require(fifths[4] <= fifths[0] + FLAT, "memory grew");
-    run.report.notes.push(format!("MiB by fifth {fifths:.0?}, peak {peak:.0}; {took:.0?}"));
+    let (peak, took, stalls) = (service.peak_memory()?, now() - began, run.books.ledger().stalls);
+    run.report.require(heap[4] <= heap[0] + FLAT, "memory grew");
+    run.report.require(peak <= LIMITS + ALLOWANCE, "the service outgrew its limits");
+    run.report.notes.push(format!(
+        "heap by fifth {heap:.1?} MiB, resident peak {peak:.0} MiB; {stalls} stalls; {took:.0?}"
+    ));
     run.finish(service)
 }
 
-fn median(samples: &mut [f64]) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+/// Waits until `count` publishes have ended, and at most `backlog` messages await their first attempt.
+fn catch_up(run: &Run, count: u32, backlog: u32) -> Result<()> {
+    run.wait("the worker catches up", |ledger| {
+        ledger.offers.total >= count.into()
+            && ledger.seen + u64::from(backlog) >= ledger.confirms.total
+    })
+}
+
+/// The least over two seconds, since the retries go on.
+fn heap_at_rest(run: &Run) -> f64 {
+    let sample = |_| {
+        sleep(Duration::from_millis(50));
+        run.books.ledger().heap
+    };
+    (0..40).map(sample).fold(f64::MAX, f64::min)
 }
