@@ -22,7 +22,7 @@ use crate::{PublishError, PublishStats, lock, millis};
 /// broker between packs; more would make the packs smaller for no gain.
 const WINDOW: usize = 4;
 
-/// A pack has its first item's deadline, so later items give up at most this much early.
+/// A pack has its earliest item's deadline, so the others give up at most this much early.
 const DEADLINE_SPREAD: Duration = millis(50);
 
 pub(super) struct Packer {
@@ -66,7 +66,9 @@ struct Counts {
 
 struct OpenPack {
     writer: PackWriter,
+    /// The earliest and the latest of its items' deadlines.
     deadline: Instant,
+    latest: Instant,
     share: Share,
 }
 
@@ -235,12 +237,13 @@ impl Packer {
         let result = 'placed: {
             if let Some(index) = index {
                 let pack = &mut state.open[index];
-                let in_time = (pack.deadline..=pack.deadline + DEADLINE_SPREAD).contains(&deadline);
-                if in_time
+                let (earliest, latest) = (pack.deadline.min(deadline), pack.latest.max(deadline));
+                if latest <= earliest + DEADLINE_SPREAD
                     && item
                         .as_ref()
                         .is_some_and(|item| pack.writer.push(item, self.packing.max_bytes))
                 {
+                    (pack.deadline, pack.latest) = (earliest, latest);
                     pack.share.items += 1;
                     pack.share.cost += cost;
                     let outcome = pack.share.outcome.clone();
@@ -259,7 +262,8 @@ impl Packer {
                     if state.open.len() == self.packing.open_packs {
                         self.seal(state, 0);
                     }
-                    state.open.push(OpenPack { writer: PackWriter::new(&item), deadline, share });
+                    let writer = PackWriter::new(&item);
+                    state.open.push(OpenPack { writer, deadline, latest: deadline, share });
                 }
                 None => match self.log.try_append(publish) {
                     Ok(confirm) => state.track(confirm, share),
@@ -301,7 +305,7 @@ impl Packer {
     }
 
     fn seal(&self, state: &mut State, index: usize) {
-        let OpenPack { writer, deadline, share } = state.open.remove(index);
+        let OpenPack { writer, deadline, share, .. } = state.open.remove(index);
         let appended = writer.finish(|mut publish| {
             publish.deadline = Some(deadline.into_std());
             self.log.try_append(&publish)
