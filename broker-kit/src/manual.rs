@@ -12,6 +12,7 @@ pages! {
     readme: "README.md",
     #[cfg(feature = "admin")]
     cli: "docs/cli.md",
+    drills: "docs/drills.md",
     engine: "docs/engine.md",
     failures: "docs/failures.md",
     guide: "docs/guide.md",
