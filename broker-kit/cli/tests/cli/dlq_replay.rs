@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use broker_kit::admin::{QueueAdmin, Selection};
 use broker_kit::engine::{Overflow, Publish, Settlement};
-use broker_kit::{Array, Binding, Properties, Queue, Table, millis};
-use broker_kit_tests::{eventually, unique};
+use broker_kit::{Array, Binding, Broker, Properties, Queue, Table, millis};
+use broker_kit_tests::{Proxy, RabbitMq, eventually, unique};
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -158,4 +159,39 @@ async fn interrupted_it_repeats_nothing_and_killed_it_loses_nothing() {
     assert_eq!(stop_midway(Signal::KILL).await.code, None);
     run(&format!("dlq replay {queue}")).ok();
     assert_eq!(BTreeSet::from_iter(ids(&take_all(&queue).await)).len(), COUNT);
+}
+
+#[tokio::test]
+async fn a_lost_connection_ends_it_with_an_error_and_loses_nothing() {
+    let (queue, proxy) = (work_queue().await, Proxy::start(node().address()).unwrap());
+    fill_dlq(&queue, 500);
+    let url = RabbitMq::url_at(proxy.address());
+    let replay = Running::start(&mut kit(&format!("dlq replay {queue} --rate 50 --url {url}")));
+    eventually("it is under way", async || depth(&queue).await > 10).await;
+    proxy.cut_all();
+    replay.wait().fails("some of which may be in the DLQ too");
+
+    eventually("the rest is back", async || {
+        node().queue(&format!("{queue}.dlq")).unwrap().unacked == 0
+    })
+    .await;
+    run(&format!("dlq replay {queue}")).ok();
+    assert_eq!(BTreeSet::from_iter(ids(&take_all(&queue).await)).len(), 500);
+}
+
+#[tokio::test]
+async fn a_program_can_do_the_same_in_a_task() {
+    let (queue, broker) = (work_queue().await, Broker::connect(node().url()).await.unwrap());
+    fill_dlq(&queue, 3);
+    let admin = QueueAdmin::new(&broker, &queue).unwrap();
+    let task = tokio::spawn(async move {
+        let mut export = Vec::new();
+        admin.browse(Selection::all()).await?.export(&mut export, |_| ()).await?;
+        admin.purge().await?;
+        admin.import(&export[..], |_| ()).await?;
+        admin.status().await?;
+        admin.replay(Selection::all().error_containing("even")).run(|_| ()).await
+    });
+    assert_eq!(task.await.unwrap().unwrap().replayed, 2);
+    assert_eq!(ids(&take_all(&queue).await), ["m0", "m2"]);
 }
