@@ -33,6 +33,14 @@ pub enum Error {
     /// The credentials provider failed.
     #[error("cannot get credentials: {0}")]
     Credentials(Arc<dyn std::error::Error + Send + Sync>),
+    /// A database that an outbox, an inbox or deduplication needs could not be reached, or refused.
+    #[error("cannot use {what}: {cause}")]
+    Store {
+        /// The server or the table.
+        what: String,
+        /// The error of `sqlx` or `redis`.
+        cause: Arc<dyn std::error::Error + Send + Sync>,
+    },
     /// Signals cannot be listened for.
     #[error("cannot listen for signals: {0}")]
     Signal(Arc<std::io::Error>),
@@ -55,7 +63,7 @@ impl Error {
         use amqp_engine::Error as Amqp;
         let cause = match self {
             Self::Amqp(cause) | Self::Declare { cause, .. } => cause,
-            Self::Credentials(_) => return false,
+            Self::Credentials(_) | Self::Store { .. } => return false,
             Self::Setting { .. } | Self::Signal(_) | Self::Thread(_) | Self::ShutDown => {
                 return true;
             }

@@ -41,13 +41,18 @@ pub mod blocking;
 mod body;
 mod broker;
 mod config;
+pub mod dedup;
 mod error;
 mod handler;
 mod link;
 #[cfg(doctest)]
 mod manual;
 pub mod middleware;
+#[cfg(feature = "postgres")]
+pub mod outbox;
 mod pack;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod publisher;
 mod rate;
 pub mod rpc;
@@ -67,6 +72,12 @@ pub use amqp_engine::{
 };
 #[cfg(feature = "claim-check")]
 pub use object_store;
+/// The version of `redis` that the kit uses.
+#[cfg(feature = "redis")]
+pub use redis;
+/// The version of `sqlx` that the outbox and the inbox use.
+#[cfg(feature = "postgres")]
+pub use sqlx;
 
 #[cfg(feature = "claim-check")]
 pub use body::ClaimCheck;

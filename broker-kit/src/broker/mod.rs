@@ -24,6 +24,8 @@ pub use self::shutdown::ShutdownReport;
 use crate::backoff::Backoff;
 use crate::body::Bodies;
 use crate::link::Link;
+#[cfg(feature = "postgres")]
+use crate::outbox::Relay;
 use crate::publisher::Outflow;
 use crate::stream::Presence;
 use crate::telemetry::BrokerMetrics;
@@ -60,6 +62,8 @@ pub(crate) struct Core {
 struct Members {
     workers: Vec<Worker>,
     readers: Vec<Weak<Presence>>,
+    #[cfg(feature = "postgres")]
+    relays: Vec<Relay>,
     outflows: Vec<Weak<Outflow>>,
     /// Topologies that are declared again after each reconnect.
     declared: Vec<Topology>,
@@ -166,6 +170,17 @@ impl Core {
         members.readers.retain(|other| other.strong_count() > 0);
         members.readers.push(Arc::downgrade(reader));
         Ok(())
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(crate) fn add_relay(&self, relay: &Relay) -> Result<(), Error> {
+        let mut members = lock(&self.members);
+        (!members.workers_sealed).then(|| members.relays.push(relay.clone())).ok_or(Error::ShutDown)
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(crate) fn remove_relay(&self, is_it: impl Fn(&Relay) -> bool) {
+        lock(&self.members).relays.retain(|relay| !is_it(relay));
     }
 
     /// Whether it is a test broker, which has nothing to declare anything on.

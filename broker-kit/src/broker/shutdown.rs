@@ -136,6 +136,12 @@ impl Core {
             report.add(part);
         }
 
+        #[cfg(feature = "postgres")]
+        {
+            let relays = lock(&self.members).relays.clone();
+            join_all(relays.iter().map(|relay| relay.stop_by(deadlines))).await;
+        }
+
         lock(&self.members).outflows_sealed = true;
         let outflows = self.outflows();
         let unconfirmed =

@@ -144,6 +144,10 @@ impl<T, E: Into<Failure>> Classify<T> for Result<T, E> {
 
 fn known_kind(error: &(dyn Error + 'static)) -> Option<FailureKind> {
     use amqp_engine::Error::{BodyTooLarge, Encode, InvalidMessage};
+    #[cfg(feature = "postgres")]
+    if error.downcast_ref().is_some_and(crate::postgres::is_transient) {
+        return Some(FailureKind::Transient);
+    }
     match error.downcast_ref() {
         Some(
             PublishError::Unroutable { .. }

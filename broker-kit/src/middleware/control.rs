@@ -124,6 +124,10 @@ impl Control {
         join_all(tasks).await;
     }
 
+    pub(crate) fn count_duplicate(&self) {
+        self.0.duplicates.fetch_add(1, Ordering::Relaxed);
+    }
+
     pub(crate) fn duplicates(&self) -> u64 {
         self.0.duplicates.load(Ordering::Relaxed)
     }

@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::pack::counter_digits;
 
 #[derive(Debug)]
-pub(super) struct Ids {
+pub(crate) struct Ids {
     prefix: [u8; 16],
     counter: AtomicU64,
 }
 
 impl Ids {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         // The standard hasher's keys come from the operating system, so replicas that start at
         // the same instant still differ.
         let random = |salt: u8| RandomState::new().hash_one(salt);
@@ -20,7 +20,7 @@ impl Ids {
     }
 
     #[inline]
-    pub(super) fn next(&self) -> [u8; 32] {
+    pub(crate) fn next(&self) -> [u8; 32] {
         let mut id = [0; 32];
         id[..16].copy_from_slice(&self.prefix);
         id[16..].copy_from_slice(&counter_digits(self.counter.fetch_add(1, Ordering::Relaxed)));

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 pub(crate) use self::builder::Settings;
 pub use self::builder::{Packing, PublisherBuilder, WhenFull};
+pub(crate) use self::id::Ids;
 pub(crate) use self::keeper::keep_attached;
 pub(crate) use self::outflow::{Lease, Outflow};
 pub use self::outgoing::Outgoing;
