@@ -17,6 +17,9 @@ use super::pool::Work;
 use crate::middleware::Deferred;
 use crate::{Failure, FailureKind, lock, millis};
 
+/// After this long without a delivery, another is unlikely to be on its way.
+const LULL: Duration = millis(100);
+
 impl Shared {
     /// Whether a pause leaves the consumer alone, and has messages wait in their slots.
     pub(super) fn pauses_in_place(&self) -> bool {
@@ -34,9 +37,16 @@ impl Shared {
         self: &Arc<Self>,
         consumer: &mut Consumer,
     ) -> Result<(), AmqpError> {
-        let unstarted = self.pool.take_unstarted();
-        self.put_back(unstarted).await;
-        self.cancel_and_put_back(consumer).await?;
+        // A quorum queue counts what is on its way at a cancel as redelivered. So nothing is settled
+        // until the deliveries have dried up, which they do at the prefetch limit at the latest.
+        let mut unstarted = self.pool.take_unstarted();
+        while let Some(Ok(Some(delivery))) = self.while_paused(timeout(LULL, consumer.recv())).await {
+            unstarted.extend(self.open_delivery(delivery?));
+        }
+        if self.control().probe_interval().is_none() {
+            self.pool.push(&mut unstarted);
+        }
+        self.cancel_and_put_back(consumer, unstarted).await?;
 
         let channel = consumer.channel();
         while let Some(interval) = self.control().probe_interval() {
@@ -61,7 +71,7 @@ impl Shared {
         let probe: Option<Delivery> =
             self.while_paused(consumer.recv()).await.flatten().transpose()?;
         // Before the probe is settled, which would let the next delivery in.
-        self.cancel_and_put_back(&mut consumer).await?;
+        self.cancel_and_put_back(&mut consumer, VecDeque::new()).await?;
 
         self.pool
             .push(&mut probe.and_then(|probe| self.open_delivery(probe)).into_iter().collect());
@@ -80,17 +90,12 @@ impl Shared {
     async fn cancel_and_put_back(
         self: &Arc<Self>,
         consumer: &mut Consumer,
+        mut unstarted: VecDeque<Work>,
     ) -> Result<(), AmqpError> {
         consumer.cancel().await?;
-        let mut on_their_way = VecDeque::new();
         while let Some(delivery) = consumer.recv().await.transpose()? {
-            on_their_way.extend(self.open_delivery(delivery));
+            unstarted.extend(self.open_delivery(delivery));
         }
-        self.put_back(on_their_way).await;
-        Ok(())
-    }
-
-    async fn put_back(self: &Arc<Self>, unstarted: VecDeque<Work>) {
         for work in unstarted {
             match work {
                 Work::Single(job) => self.copy(job.message, job.ticket, Step::Return, None),
@@ -101,5 +106,6 @@ impl Shared {
                 }
             }
         }
+        Ok(())
     }
 }
