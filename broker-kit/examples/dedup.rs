@@ -34,7 +34,8 @@ async fn main() -> Result<(), BoxError> {
         mails.publish(&queue, Outgoing::new("Your order has shipped.").message_id(&id)).await?;
     }
     let all_acked = async {
-        while replicas.iter().map(Worker::stats).map(|stats| stats.handled).sum::<u64>() < 3 * MAILS {
+        while replicas.iter().map(Worker::stats).map(|stats| stats.handled).sum::<u64>() < 3 * MAILS
+        {
             tokio::time::sleep(millis(20)).await;
         }
     };

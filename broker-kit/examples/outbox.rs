@@ -34,7 +34,8 @@ async fn credit(
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let mut sandbox = Sandbox::new();
-    let database_url = std::env::var("DATABASE_URL").unwrap_or_else(|_| "postgres://localhost".into());
+    let database_url =
+        std::env::var("DATABASE_URL").unwrap_or_else(|_| "postgres://localhost".into());
     // A schema of this run's own, so that it disturbs nothing in a shared database.
     let schema = format!("example_{}", std::process::id());
     let options = database_url.parse::<PgConnectOptions>()?.options([("search_path", &schema)]);
@@ -59,7 +60,10 @@ async fn main() -> Result<(), BoxError> {
     outbox.relay(&broker).start().await?;
     for cents in 1..=2 * PAYMENTS {
         let mut transaction = pool.begin().await?;
-        sqlx::query("INSERT INTO payments VALUES ($1)").bind(cents).execute(&mut *transaction).await?;
+        sqlx::query("INSERT INTO payments VALUES ($1)")
+            .bind(cents)
+            .execute(&mut *transaction)
+            .await?;
         outbox.enqueue(&mut transaction, &exchange, "payment.received", Json(cents)).await?;
         match cents % 2 {
             0 => transaction.commit().await?,

@@ -17,6 +17,11 @@ pages! {
     failures: "docs/failures.md",
     guide: "docs/guide.md",
     migrating: "docs/migrating.md",
+    #[cfg(all(feature = "postgres", feature = "redis"))]
+    deduplication: "docs/deduplication.md",
+    middleware: "docs/middleware.md",
+    #[cfg(feature = "postgres")]
+    outbox: "docs/outbox.md",
     packs: "docs/packs.md",
     #[cfg(feature = "blocking")]
     blocking: "docs/blocking.md",

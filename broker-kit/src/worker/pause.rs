@@ -40,7 +40,8 @@ impl Shared {
         // A quorum queue counts what is on its way at a cancel as redelivered. So nothing is settled
         // until the deliveries have dried up, which they do at the prefetch limit at the latest.
         let mut unstarted = self.pool.take_unstarted();
-        while let Some(Ok(Some(delivery))) = self.while_paused(timeout(LULL, consumer.recv())).await {
+        while let Some(Ok(Some(delivery))) = self.while_paused(timeout(LULL, consumer.recv())).await
+        {
             unstarted.extend(self.open_delivery(delivery?));
         }
         if self.control().probe_interval().is_none() {
