@@ -45,10 +45,15 @@ impl Library for Kit {
             QueueType::Quorum => self.broker.worker(queue),
             QueueType::Classic => self.broker.worker(Queue::classic(queue)),
         };
-        worker
-            .prefetch(self.job.shape.prefetch)
-            .start(move |message: Message| handle(handler, message))
-            .await?;
+        let worker = worker.prefetch(self.job.shape.prefetch);
+        let handler = move |message: Message| handle(handler, message);
+        #[cfg(feature = "stores")]
+        if let Some(url) = &self.job.store_url {
+            use broker_kit::dedup::{Dedup, RedisStore};
+            let dedup = Dedup::in_redis(RedisStore::connect(url.as_str()).await?);
+            return Ok(worker.layer(dedup).start(handler).await.map(drop)?);
+        }
+        worker.start(handler).await?;
         Ok(())
     }
 

@@ -6,6 +6,8 @@ mod engine;
 mod engine_rpc;
 mod kit;
 pub(crate) mod lapin;
+#[cfg(feature = "stores")]
+mod outbox;
 pub mod raw;
 
 use ::lapin::uri::AMQPUri;
@@ -23,6 +25,12 @@ pub fn run(job: Job) -> Result<Sample> {
         Client::Engine => workload::run::<engine::Engine>(job),
         Client::Kit => workload::run::<kit::Kit>(job),
         Client::Blocking => blocking::run(job),
+        #[cfg(feature = "stores")]
+        Client::Dedup => workload::run::<kit::Kit>(job),
+        #[cfg(feature = "stores")]
+        Client::Outbox => outbox::run(job),
+        #[cfg(not(feature = "stores"))]
+        Client::Dedup | Client::Outbox => Err(anyhow!("this client needs the feature `stores`")),
         Client::Lapin => workload::run::<lapin::Lapin>(job),
         Client::Amqprs => workload::run::<amqprs::Amqprs>(job),
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use broker_kit_tests::launcher::Tls;
+use broker_kit_tests::{Postgres, Redis};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::process::Process;
@@ -101,7 +102,11 @@ impl Stage {
 
     async fn on_rabbitmq(&mut self, run: &Run<'_>) -> Result<Sample> {
         let rabbitmq = self.rabbitmq.as_mut().context("RabbitMQ is not running")?;
-        let job = run.job(rabbitmq.url());
+        let mut job = run.job(rabbitmq.url());
+        // Each lives for one run, so that it takes no CPU from another client.
+        let redis = (job.client == Client::Dedup).then(Redis::launch).transpose()?;
+        let postgres = (job.client == Client::Outbox).then(Postgres::launch).transpose()?;
+        job.store_url = redis.as_ref().map(Redis::url).or(postgres.as_ref().map(Postgres::url));
         let packs = job.shape.packed && job.client == Client::Kit;
         rabbitmq.declare(&job.names, &job.shape).await?;
         if job.shape.workload == Workload::Consume {
@@ -140,7 +145,7 @@ impl Run<'_> {
     fn job(&self, url: String) -> Job {
         let Self { client, style, shape, count, .. } = *self;
         let names = Names::new(broker_kit_tests::unique("bench"), &shape);
-        Job { client, style, shape, count, url, ca: None, names }
+        Job { client, style, shape, count, url, ca: None, names, store_url: None }
     }
 }
 

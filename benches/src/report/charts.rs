@@ -13,8 +13,8 @@ fn colour(client: Client) -> &'static str {
     match client {
         Client::Raw => "#999999",
         Client::Engine => "#56b4e9",
-        Client::Kit => "#0072b2",
         Client::Blocking => "#009e73",
+        Client::Kit | Client::Dedup | Client::Outbox => "#0072b2",
         Client::Lapin => "#e69f00",
         Client::Amqprs => "#d55e00",
     }

@@ -34,6 +34,7 @@ pub fn all() -> Vec<Scenario> {
         |group, rows: Vec<Scenario>| rows.into_iter().map(move |row| Scenario { group, ..row });
     in_group(Group::Main, on_the_wire())
         .chain(in_group(Group::Main, on_rabbitmq()))
+        .chain(in_group(Group::Main, if cfg!(feature = "stores") { stores() } else { Vec::new() }))
         .chain(in_group(Group::Main, packed()))
         .chain(in_group(Group::Untuned, untuned()))
         .chain(in_group(Group::Sweep, [25, 100, 200].map(paced_end_to_end).into()))
@@ -98,6 +99,19 @@ fn packed() -> Vec<Scenario> {
         row("packed-consume-256b", Rabbitmq, PACKED_CONSUME).without(&[Raw, Engine]).kit(RateTimesPeer(15.0)).kit(RateOver(1e6)),
         paced_end_to_end(50).kit(P99TimesPeer(1.0)),
         paced_end_to_end(500).kit(P99UnderMicros(20_000.0)),
+    ]
+}
+
+/// Each beside the plain kit.
+fn stores() -> Vec<Scenario> {
+    let beside_kit = |name, shape, client, goal| Scenario {
+        clients: vec![Kit, client],
+        targets: vec![(client, goal)],
+        ..row(name, Rabbitmq, shape)
+    };
+    vec![
+        beside_kit("dedup-consume-256b", CONSUME, Client::Dedup, RateTimesKit(0.6)),
+        beside_kit("outbox-relay-256b", PUBLISH, Client::Outbox, RateOver(20_000.0)),
     ]
 }
 

@@ -40,6 +40,10 @@ pub enum Client {
     Kit,
     /// The kit's blocking API.
     Blocking,
+    /// A worker that deduplicates in Redis.
+    Dedup,
+    /// A relay from an outbox in PostgreSQL.
+    Outbox,
     Lapin,
     Amqprs,
 }

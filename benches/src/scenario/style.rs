@@ -71,18 +71,18 @@ impl Style {
         use Pipeline::{Concurrent, Loop, Tasks};
 
         let runtimes: &[Runtime] = match shape.workload {
-            _ if !client.is_async() => &[Runtime::Current],
+            _ if !client.is_async() || client == Client::Outbox => &[Runtime::Current],
             Workload::SharedPublisher => &[Runtime::Multi],
             _ => Runtime::value_variants(),
         };
         let pipelines: &[Pipeline] = match shape.workload {
-            _ if !client.is_async() => &[Loop],
+            _ if !client.is_async() || client == Client::Outbox => &[Loop],
             Workload::SharedPublisher => &[Tasks],
             Workload::RoundTrip | Workload::Call | Workload::Idle => &[Loop],
             Workload::Publish => &[Loop, Concurrent, Tasks],
             Workload::Mixed | Workload::Paced(_) | Workload::EndToEnd(_) => &[Loop, Concurrent],
             // A worker schedules its own handlers.
-            Workload::Consume if client == Client::Kit => &[Loop],
+            Workload::Consume if matches!(client, Client::Kit | Client::Dedup) => &[Loop],
             // An ack that covers others is only right when they are handled in order.
             Workload::Consume if shape.acks == Acks::MergedByHand && client.is_peer() => &[Loop],
             // A loop would finish these in order.

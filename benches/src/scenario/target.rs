@@ -11,6 +11,7 @@ pub enum Goal {
     RateTimesPeer(f64),
     RateTimesRaw(f64),
     RateTimesEngine(f64),
+    RateTimesKit(f64),
     RateOver(f64),
     CpuTimesPeer(f64),
     /// p50 and p99 both within 10% of raw.
@@ -34,6 +35,9 @@ impl Goal {
             Self::RateTimesRaw(times) => own.msgs_per_s >= times * raw?.msgs_per_s,
             Self::RateTimesEngine(times) => {
                 own.msgs_per_s >= times * row.figures(Client::Engine)?.msgs_per_s
+            }
+            Self::RateTimesKit(times) => {
+                own.msgs_per_s >= times * row.figures(Client::Kit)?.msgs_per_s
             }
             Self::RateOver(rate) => own.msgs_per_s > rate,
             Self::CpuTimesPeer(times) => {
@@ -60,6 +64,7 @@ impl fmt::Display for Goal {
             Self::RateTimesPeer(times) => write!(f, "{times}x peer"),
             Self::RateTimesRaw(times) => write!(f, "{times}x raw"),
             Self::RateTimesEngine(times) => write!(f, "{times}x engine"),
+            Self::RateTimesKit(times) => write!(f, "{times}x kit"),
             Self::RateOver(rate) => write!(f, "over {} M/s", rate / 1e6),
             Self::CpuTimesPeer(times) => write!(f, "CPU {times}x peer"),
             Self::LatencyNearRaw => write!(f, "p50 and p99 {NEAR}x raw"),

@@ -28,6 +28,8 @@ pub struct Job {
     /// The certificate authority to trust, for TLS.
     pub ca: Option<PathBuf>,
     pub names: Names,
+    /// The Redis or PostgreSQL of a client that needs one.
+    pub store_url: Option<String>,
 }
 
 /// A direct exchange, and the queues that its routing keys lead to.

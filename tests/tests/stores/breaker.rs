@@ -1,9 +1,7 @@
 //! The circuit breaker. These workers have no ladder, so each failure that counts is in the DLQ.
 
 use broker_kit::middleware::CircuitBreaker;
-use broker_kit::{
-    Event, Exchange, Failure, Handler, Message, Packing, Queue, Worker, millis, secs,
-};
+use broker_kit::{Exchange, Failure, Handler, Message, Packing, Queue, Worker, millis, secs};
 use broker_kit_tests::eventually;
 
 use crate::support::{Rig, Seen, Switch, dead_lettered, handled};
@@ -58,8 +56,10 @@ async fn an_outage_costs_no_ladder_step_and_no_redelivery() {
         assert_eq!((message.attempt(), message.redelivered()), (1, false));
         assert_eq!(message.routing_key(), rig.queue.as_str());
     }
-    while !matches!(events.recv().await, Some(Event::WorkerPaused { .. })) {}
-    assert!(matches!(events.recv().await, Some(Event::WorkerUnpaused { .. })));
+    for expected in ["is paused", "is no longer paused"] {
+        let is_next = async || events.recv().await.unwrap().to_string().contains(expected);
+        eventually(expected, is_next).await;
+    }
 }
 
 #[tokio::test]
