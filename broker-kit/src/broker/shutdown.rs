@@ -100,7 +100,7 @@ pub(super) enum Phase {
 pub(crate) struct Deadlines {
     pub(crate) work: Instant,
     /// A little later, so that a slow handler leaves the last publishes time for their confirms.
-    confirms: Instant,
+    pub(crate) confirms: Instant,
     pub(crate) close: Instant,
 }
 
