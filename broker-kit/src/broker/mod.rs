@@ -107,7 +107,8 @@ impl Broker {
 
     /// Declares `topology` now and again after every reconnect, and gives its queues in order.
     ///
-    /// Publishers and workers declare what they need themselves; this is for the rest.
+    /// Publishers and workers declare what they need themselves; this is for the rest. It is
+    /// remembered for good, so for queues that come and go use [`declare_once`](Self::declare_once).
     pub async fn declare(&self, topology: Topology) -> Result<Vec<QueueInfo>, Error> {
         let apply = |connection| declare_on(connection, &topology);
         let (connection, queues) = self.0.consuming.establish(apply).await?;
@@ -117,6 +118,12 @@ impl Broker {
             tokio::spawn(keep_declared(self.0.consuming.clone(), topology, connection));
         }
         Ok(queues)
+    }
+
+    /// Declares `topology` and keeps no record of it, so that what expires or is deleted stays gone.
+    pub async fn declare_once(&self, topology: Topology) -> Result<Vec<QueueInfo>, Error> {
+        let apply = |connection| declare_on(connection, &topology);
+        Ok(self.0.consuming.establish(apply).await?.1)
     }
 
     /// What happens to the connections and consumers from now on. Each event is also logged.

@@ -40,11 +40,20 @@ impl Context {
             let inherited = self.properties().correlation_id;
             message.properties.correlation_id = message.properties.correlation_id.or(inherited);
 
-            let outflow = self.0.0.origin.outlet.outflow()?;
-            let (receipt, for_the_worker) =
-                outflow.send(exchange, routing_key, message).await?.split();
-            self.leave_receipt(for_the_worker);
-            Ok(receipt)
+            let sent = async {
+                self.0.0.origin.outlet.outflow()?.send(exchange, routing_key, message).await
+            };
+            match sent.await {
+                Ok(receipt) => {
+                    let (receipt, for_the_worker) = receipt.split();
+                    self.leave_receipt(for_the_worker);
+                    Ok(receipt)
+                }
+                Err(error) => {
+                    self.leave_receipt(Receipt::settled(Err(error.clone())));
+                    Err(error)
+                }
+            }
         }
     }
 }

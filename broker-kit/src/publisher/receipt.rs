@@ -41,11 +41,10 @@ impl Receipt {
     }
 
     /// One that has its outcome already.
-    #[cfg(feature = "testing")]
     pub(crate) fn settled(outcome: Result<(), PublishError>) -> Self {
         let pack = PackOutcome::new(Arc::default());
         pack.resolve(outcome);
-        Self::item(pack)
+        Self(Kind::Item(ItemReceipt { pack, waker_index: None, seen: true }))
     }
 
     pub(crate) fn traced(receipt: TracedReceipt) -> Self {

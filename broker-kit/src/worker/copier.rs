@@ -20,7 +20,7 @@ use crate::publisher::keep_attached;
 use crate::{Event, PublishError, Topology, lock, millis};
 
 /// A copy that takes longer than this is not just on its way: its original counts as parked.
-const PARKED_AFTER: Duration = millis(100);
+pub(super) const PARKED_AFTER: Duration = millis(100);
 
 /// What a parked message costs besides its bytes: its task and its place in the log.
 const PARKING_OVERHEAD: usize = 2048;
@@ -68,6 +68,11 @@ impl Copier {
 
     pub(super) fn parked(&self) -> watch::Receiver<usize> {
         self.parked.subscribe()
+    }
+
+    /// Whether a copy is overdue.
+    pub(super) fn is_held_up(&self) -> bool {
+        *self.parked.borrow() > 0
     }
 
     pub(super) async fn drained(&self) {

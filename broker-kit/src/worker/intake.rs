@@ -21,6 +21,7 @@ use amqp_engine::{
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::copier::PARKED_AFTER;
 use super::history::Failed;
 use super::layout::Step;
 use super::lookout::Lookout;
@@ -199,8 +200,7 @@ impl Intake {
             if !self.suspects.is_empty() {
                 self.isolate(was_fresh, width).await?;
             } else if width == Width::Narrow && self.worker.settings.prefetch > 1 {
-                self.cancel().await?;
-                self.resubscribe(Width::Full).await?;
+                self.renew(Width::Full).await?;
             }
         }
     }
@@ -210,7 +210,7 @@ impl Intake {
     fn admit(&mut self, first: Option<Delivery>) {
         let Some(subscription) = &mut self.subscription else { return };
         for delivery in first.into_iter().chain(subscription.consumer.ready()) {
-            match delivery_count(&delivery) {
+            match self.worker.delivery_count(&delivery) {
                 count if count >= SUSPECT_AFTER => self.suspects.push_back((delivery, count)),
                 // Under strict order, nothing may overtake a suspect.
                 count if !self.suspects.is_empty() && self.worker.needs_steady_consumer() => {
@@ -229,17 +229,16 @@ impl Intake {
         if narrows {
             self.cancel().await?;
         }
-        // Among several, a high count may be a neighbour's doing. A consumer that cannot narrow
-        // runs them in order, so there the head of the queue is the one that crashed.
-        let mut may_blame = match worker.needs_steady_consumer() {
-            true => is_first_delivery,
-            false => self.suspects.len() == 1,
-        };
+        // Suspects run in order, so of those that came back together, the first one crashed. A
+        // consumer that cannot narrow has the others behind it, with counts as high.
+        let mut may_blame = is_first_delivery || !worker.needs_steady_consumer();
         while !self.suspects.is_empty() {
             self.settle_down().await?;
             let Some((delivery, count)) = self.suspects.pop_front() else { break };
             let is_poison = std::mem::take(&mut may_blame) && count >= POISON_AFTER;
-            let splits = count >= SUSPECT_AFTER && !worker.retries_in_place();
+            // Splitting publishes, and under an alarm it is handling that has to go on.
+            let can_wait = is_poison || !worker.copier.is_held_up();
+            let splits = count >= SUSPECT_AFTER && !worker.retries_in_place() && can_wait;
             match worker.open_delivery(delivery) {
                 Some(Work::Pack(pack)) if splits => worker.split(*pack),
                 Some(work) if is_poison => worker.dead_letter_poison(work, count),
@@ -265,7 +264,9 @@ impl Intake {
             () = quiet => {}
             cause = channel.closed() => return Err(cause),
         }
-        let _ = tokio::time::timeout(millis(100), self.worker.copier.drained()).await;
+        if !self.worker.copier.is_held_up() {
+            let _ = tokio::time::timeout(PARKED_AFTER, self.worker.copier.drained()).await;
+        }
         channel.qos(Prefetch(1)).await
     }
 
@@ -293,14 +294,18 @@ impl Intake {
         }
         // With work queued here, the handlers are not short of credit.
         if may_renew && held >= prefetch.div_ceil(4) && worker.pool.load().queued <= prefetch / 4 {
-            self.cancel().await?;
-            if self.suspects.is_empty() {
-                self.resubscribe(width).await?;
-            } else {
-                self.isolate(false, Width::Full).await?;
-            }
+            self.renew(width).await?;
         }
         Ok(())
+    }
+
+    /// Replaces the consumer with one of `width`, unless suspects arrive meanwhile.
+    async fn renew(&mut self, width: Width) -> Result<(), AmqpError> {
+        self.cancel().await?;
+        match self.suspects.is_empty() {
+            true => self.resubscribe(width).await,
+            false => self.isolate(false, Width::Full).await,
+        }
     }
 
     /// Cancels the consumer, and admits what was on its way.
@@ -351,7 +356,8 @@ impl Intake {
                 Some(())
             })
             .await;
-            report.released = self.release(std::mem::take(&mut unstarted));
+            report.released = unstarted.len() as u64 + self.release(VecDeque::new());
+            unstarted.drain(..).for_each(|work| worker.hand_back(work));
         }
         let _ = timeout_at(deadlines.work, async {
             worker.pool.drained().await;
@@ -448,16 +454,33 @@ impl Shared {
         tracing::warn!(queue, ?id, error = ?failed.reason, "giving up on a message");
         self.copy(message, ticket, Step::Dead, Some(failed));
     }
-}
 
-/// How often a quorum queue has had the message back. On a first delivery the header can only be
-/// a stale or forged one.
-#[inline]
-fn delivery_count(delivery: &Delivery) -> i64 {
-    match delivery.redelivered() {
-        true => {
-            delivery.properties().header("x-delivery-count").and_then(Value::as_i64).unwrap_or(0)
+    /// How often a quorum queue has had the message back. On a first delivery, or from another
+    /// kind of queue, the header can only be a stale or forged one.
+    #[inline]
+    fn delivery_count(&self, delivery: &Delivery) -> i64 {
+        if !delivery.redelivered() || !self.origin.layout.work_queue().is(QueueKind::Quorum) {
+            return 0;
         }
-        false => 0,
+        delivery.properties().header("x-delivery-count").and_then(Value::as_i64).unwrap_or(0)
+    }
+
+    /// Gives back what a stopping worker has not begun. In a rolling restart one replica after
+    /// another would do so, and make suspects of healthy messages. So a message that has come back
+    /// before returns as a copy, whose count starts anew.
+    fn hand_back(self: &Arc<Self>, work: Work) {
+        let can_copy = || {
+            !self.retries_in_place()
+                && self.origin.layout.work_queue().is(QueueKind::Quorum)
+                && [&self.core.publishing, &self.core.retrying]
+                    .iter()
+                    .all(|link| link.problem().is_none())
+        };
+        match work {
+            Work::Single(job) if job.redelivered && can_copy() => {
+                self.copy(job.message, job.ticket, Step::Return, None);
+            }
+            work => work.release(),
+        }
     }
 }

@@ -52,7 +52,7 @@ impl Lookout {
         loop {
             self.timer.as_mut().await;
             let load = self.worker.pool.load();
-            let came = load.taken - std::mem::replace(&mut self.taken, load.taken);
+            let came = load.taken.saturating_sub(std::mem::replace(&mut self.taken, load.taken));
             // A worker without credit is silent for a reason of its own.
             let has_credit =
                 load.queued + load.running == 0 && !self.worker.stalled.load(Ordering::Relaxed);

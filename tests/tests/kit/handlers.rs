@@ -209,3 +209,15 @@ async fn a_handlers_publish_to_a_missing_exchange_fails_alone_and_is_retried() {
         assert_matches!(error, PublishError::Refused(why) if why.to_string().contains("NOT_FOUND"));
     }
 }
+
+#[tokio::test]
+async fn a_context_publish_that_never_leaves_fails_the_message_even_if_its_error_is_ignored() {
+    let rig = Rig::new().await;
+    let handler = |context: Context| async move {
+        let _ignored = context.publish("", &"k".repeat(256), "output").await;
+        Ok(())
+    };
+    rig.worker().start(handler).await.unwrap();
+    rig.put("input").await;
+    assert!(reason(&rig.take(&rig.dlq()).await).contains("routing_key is 256 bytes"));
+}

@@ -1,6 +1,7 @@
 //! A message that kills the process that handles it.
 
-use broker_kit::{Broker, Message, WorkerBuilder, millis};
+use broker_kit::engine::{Connection, ConsumeOptions};
+use broker_kit::{Broker, Message, Queue, Table, WorkerBuilder, millis};
 use broker_kit_tests::{eventually, soon};
 use tokio::sync::Notify;
 
@@ -110,4 +111,75 @@ async fn innocent_suspects_run_alone_and_the_worker_widens_after_them() {
     later.open();
     assert!(soon(worker.stop()).await.is_clean());
     assert_eq!(worker.stats().dead_lettered, 0);
+}
+
+/// Has the broker take `count` messages back, `times` times over.
+async fn bounce(rig: &Rig, count: usize, times: usize) {
+    let connection = Connection::connect(&rig.rabbit.url().parse().unwrap()).await.unwrap();
+    for _ in 0..times {
+        let channel = connection.open_channel().await.unwrap();
+        let mut consumer = channel.consume(&rig.queue, &ConsumeOptions::new()).await.unwrap();
+        let mut held = Vec::new();
+        while held.len() < count {
+            held.push(soon(consumer.recv()).await.unwrap().unwrap());
+        }
+        channel.close().await.unwrap();
+        rig.until_holds(&rig.queue, count as u64, 0).await;
+    }
+}
+
+#[tokio::test]
+async fn a_replica_at_full_width_blames_the_first_of_the_suspects_that_it_inherits() {
+    let rig = Rig::new().await;
+    rig.declare_worker().await;
+    rig.fill(5).await;
+    bounce(&rig, 5, 7).await;
+    // The replica that is about to crash holds them all, so that ours starts on an empty queue.
+    let crashing = Connection::connect(&rig.rabbit.url().parse().unwrap()).await.unwrap();
+    let channel = crashing.open_channel().await.unwrap();
+    let _consumer = channel.consume(&rig.queue, &ConsumeOptions::new()).await.unwrap();
+    rig.until_holds(&rig.queue, 0, 5).await;
+    let handled = Seen::<String>::new();
+    rig.worker().start(handled.handler()).await.unwrap();
+
+    crashing.abort(broker_kit::engine::Error::Closed);
+    assert_eq!(handled.until(4).await.len(), 4);
+    rig.until_settled().await;
+    assert_eq!(rig.take_all(&rig.dlq()).await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_rolling_restart_makes_no_suspects_of_the_messages_that_it_passes_along() {
+    let rig = Rig::new().await;
+    rig.declare_worker().await;
+    rig.fill(12).await;
+    for left in [12, 11] {
+        let gate = Gate::new();
+        let worker = gate.guard(rig.worker().concurrency(1).prefetch(20)).await;
+        gate.arrived.until(1).await;
+        rig.until_holds(&rig.queue, 0, left).await;
+        let open_once_released = async {
+            rig.until_holds(&rig.queue, left - 1, 1).await;
+            gate.open();
+        };
+        assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+    }
+
+    // Suspects would reach the gate one at a time.
+    let gate = Gate::new();
+    gate.guard(rig.worker()).await;
+    assert_eq!(gate.arrived.until(10).await.len(), 10);
+}
+
+#[tokio::test]
+async fn a_producers_delivery_count_is_not_believed_on_a_classic_queue() {
+    let rig = Rig::new().await;
+    let worker = || rig.broker.worker(Queue::classic(&rig.queue)).bind(rig.exchange(), "#");
+    worker().start(succeed).await.unwrap().stop().await;
+    rig.put_with(with_headers(&Table::new().with("x-delivery-count", 50)), "stale").await;
+    bounce(&rig, 1, 1).await;
+
+    let handled = Seen::<String>::new();
+    worker().start(handled.handler()).await.unwrap();
+    assert_eq!(handled.until(1).await, ["stale"]);
 }

@@ -252,3 +252,20 @@ async fn a_copy_survives_the_loss_of_its_own_connection() {
     }
     assert_eq!(worker.stats().consumed, 2);
 }
+
+#[tokio::test]
+async fn what_is_declared_once_stays_gone_and_what_is_declared_comes_back() {
+    let rig = Rig::new().await;
+    let (once, kept) = (rig.name("once"), rig.name("kept"));
+    let topology = |name: &str| broker_kit::Topology::new().queue(Queue::classic(name));
+    rig.broker.declare_once(topology(&once)).await.unwrap();
+    rig.broker.declare(topology(&kept)).await.unwrap();
+    for queue in [&once, &kept] {
+        assert!(rig.rabbit.queue(queue).is_some());
+        rig.admin.delete_queue(queue, DeleteCondition::Always).await.unwrap();
+    }
+
+    rig.rabbit.close_connections_named(&rig.queue);
+    eventually("the kept queue is back", async || rig.rabbit.queue(&kept).is_some()).await;
+    assert_eq!(rig.rabbit.queue(&once), None);
+}

@@ -38,7 +38,7 @@ pub static DRILLS: &[Drill] = &[
     drill("outage", Node, No, broker::outage),
     drill("connections-closed", Node, AlsoPacked, broker::connections_closed),
     drill("broker-frozen", Node, Yes, broker::frozen),
-    drill("memory-alarm", Node, Yes, broker::memory_alarm),
+    drill("memory-alarm", Node, AlsoPacked, broker::memory_alarm),
     drill("disk-alarm", Node, No, broker::disk_alarm),
     drill("queue-deleted", Node, Yes, broker::queue_deleted),
     drill("ladder-deleted", Node, No, broker::ladder_deleted),
