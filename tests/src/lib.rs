@@ -6,7 +6,7 @@ pub mod proxy;
 pub mod scripted;
 mod support;
 
-pub use launcher::{Cluster, Postgres, RabbitMq, Redis, python};
+pub use launcher::{Cluster, Postgres, RabbitMq, Redis, java, python};
 pub use proxy::Proxy;
 pub use support::{
     PATIENCE, eventually, eventually_within, soon, unique, wait_until, wait_until_within,

@@ -18,6 +18,12 @@ pub fn python() -> Command {
     Command::new(super::must(install(["python"])).join("bin/python"))
 }
 
+/// A `java` that runs source files, with RabbitMQ's Java client on its class path.
+#[track_caller]
+pub fn java() -> Command {
+    Command::new(super::must(install(["java"])).join("bin/java"))
+}
+
 /// What a command prints. If it fails, the error holds what it said.
 pub(super) fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();

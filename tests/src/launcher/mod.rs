@@ -25,7 +25,7 @@ mod rabbitmq;
 mod redis;
 mod server;
 
-pub use install::python;
+pub use install::{java, python};
 pub(crate) use port::Port;
 pub use postgres::Postgres;
 pub use rabbitmq::{
