@@ -42,6 +42,8 @@ mod body;
 mod broker;
 mod config;
 pub mod dedup;
+#[cfg(feature = "definitions")]
+pub mod definitions;
 mod error;
 mod handler;
 mod link;

@@ -38,6 +38,12 @@ impl Global {
         Ok(self.broker(secs(5)).connect().await?)
     }
 
+    /// The virtual host that the URL names.
+    pub fn virtual_host(&self) -> anyhow::Result<String> {
+        let url = self.url.first().context("name the broker with --url or AMQP_URL")?;
+        Ok(url.parse::<broker_kit::ConnectOptions>()?.virtual_host)
+    }
+
     /// The broker's settings, which try to connect for `patience` unless told otherwise.
     pub fn broker(&self, patience: Duration) -> BrokerBuilder {
         let broker = Broker::builder().connect_timeout(self.connect_timeout.unwrap_or(patience));

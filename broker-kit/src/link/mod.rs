@@ -5,6 +5,8 @@ mod dialer;
 mod failover;
 mod login;
 mod supervisor;
+#[cfg(feature = "definitions")]
+mod visit;
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;

@@ -5,6 +5,7 @@ mod dlq;
 mod load;
 mod publish;
 mod status;
+mod topology;
 mod work;
 
 use crate::options::Global;
@@ -20,6 +21,9 @@ pub enum Command {
     /// Look at, replay, export, import or purge a queue's dead letters
     #[command(subcommand)]
     Dlq(dlq::Command),
+    /// Check, apply or write RabbitMQ's definitions.json
+    #[command(subcommand)]
+    Topology(topology::Command),
     /// Measure rates and latencies, on queues of its own
     Perf(load::Arguments),
     /// Check that nothing is lost while you restart nodes, on queues of its own
@@ -35,6 +39,7 @@ impl Command {
             Self::Work(arguments) => work::run(global, arguments).await,
             Self::Status(arguments) => status::run(global, arguments).await,
             Self::Dlq(command) => command.run(global).await,
+            Self::Topology(command) => command.run(global).await,
             Self::Perf(arguments) => load::perf(global, &arguments).await,
             Self::Soak(arguments) => load::soak(global, &arguments).await,
             Self::Completions(arguments) => completions::run(&arguments),

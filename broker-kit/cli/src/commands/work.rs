@@ -133,7 +133,7 @@ impl Arguments {
     }
 }
 
-fn binding(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn binding(text: &str) -> Result<(String, String), &'static str> {
     let (exchange, key) =
         text.split_once(':').ok_or("write it as EXCHANGE:KEY, such as orders.events:orders.#")?;
     Ok((exchange.into(), key.into()))

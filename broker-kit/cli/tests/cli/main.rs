@@ -4,10 +4,12 @@
 mod dlq_files;
 mod dlq_peek;
 mod dlq_replay;
+mod java;
 mod load;
 mod pika;
 mod publish;
 mod rabbitkit;
 mod support;
+mod topology;
 mod usage;
 mod work;
