@@ -1,15 +1,19 @@
 //! The pages of the manual, so that `cargo test` compiles their examples.
+//!
+//! They are reached through links in this package, which puts them into its archive too.
 
 macro_rules! pages {
     ($($(#[$condition:meta])* $name:ident: $path:literal,)*) => {$(
         $(#[$condition])*
-        #[doc = include_str!(concat!("../../", $path))]
+        #[doc = include_str!(concat!("../", $path))]
         mod $name {}
     )*};
 }
 
 pages! {
     readme: "README.md",
+    #[cfg(feature = "definitions")]
+    topology: "docs/topology.md",
     #[cfg(feature = "admin")]
     cli: "docs/cli.md",
     drills: "docs/drills.md",
