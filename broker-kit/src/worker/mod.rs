@@ -15,6 +15,7 @@ mod inflate;
 mod intake;
 mod layout;
 mod lookout;
+mod opening;
 mod order;
 mod pause;
 mod pool;
