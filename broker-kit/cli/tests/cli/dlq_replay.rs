@@ -1,11 +1,14 @@
 //! `dlq replay`
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
 use broker_kit::admin::{QueueAdmin, Selection};
+use broker_kit::dedup::Dedup;
 use broker_kit::engine::{Overflow, Publish, Settlement};
-use broker_kit::{Array, Binding, Broker, Properties, Queue, Table, millis};
+use broker_kit::{Array, Binding, Broker, Failure, Properties, Queue, Table, millis};
 use broker_kit_tests::{Proxy, RabbitMq, eventually, unique};
 use rustix::process::Signal;
 
@@ -194,4 +197,23 @@ async fn a_program_can_do_the_same_in_a_task() {
     });
     assert_eq!(task.await.unwrap().unwrap().replayed, 2);
     assert_eq!(ids(&take_all(&queue).await), ["m0", "m2"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deduplicating_worker_does_not_take_a_replay_for_a_duplicate() {
+    let (queue, broker) = (unique("replay"), Broker::connect(node().url()).await.unwrap());
+    let runs = Arc::new(AtomicU32::new(0));
+    let counted = runs.clone();
+    let handler = |_: String| async move {
+        match counted.fetch_add(1, Ordering::Relaxed) {
+            0 => Err(Failure::permanent("broken")),
+            _ => Ok(()),
+        }
+    };
+    broker.worker(&queue).retry([]).layer(Dedup::in_memory(100)).start(handler).await.unwrap();
+    run_with(&format!("publish -k {queue}"), "once").ok();
+    wait_for_depth(&format!("{queue}.dlq"), 1).await;
+
+    run(&format!("dlq replay {queue}")).ok();
+    eventually("it runs again", async || runs.load(Ordering::Relaxed) == 2).await;
 }
