@@ -17,9 +17,14 @@ pages! {
     #[cfg(feature = "admin")]
     cli: "docs/cli.md",
     drills: "docs/drills.md",
+    configuration: "docs/configuration.md",
     engine: "docs/engine.md",
     failures: "docs/failures.md",
     guide: "docs/guide.md",
+    #[cfg(feature = "http")]
+    kubernetes: "docs/kubernetes.md",
+    #[cfg(all(feature = "claim-check", feature = "zstd"))]
+    large_bodies: "docs/large-bodies.md",
     migrating: "docs/migrating.md",
     #[cfg(all(feature = "postgres", feature = "redis"))]
     deduplication: "docs/deduplication.md",
@@ -31,6 +36,8 @@ pages! {
     blocking: "docs/blocking.md",
     queues: "docs/queues.md",
     rpc: "docs/rpc.md",
+    #[cfg(all(feature = "axum", feature = "opentelemetry"))]
+    telemetry: "docs/telemetry.md",
     #[cfg(feature = "testing")]
     testing: "docs/testing.md",
 }

@@ -23,6 +23,10 @@ impl Library for Kit {
 
     async fn connect(job: &'static Job) -> Result<Self> {
         let broker = Broker::builder().node(super::engine::options(job)?).connect().await?;
+        #[cfg(feature = "metrics")]
+        if job.client == crate::scenario::Client::Metrics {
+            broker_kit::Probes::new(&broker)?;
+        }
         Ok(Self { job, broker })
     }
 

@@ -23,7 +23,7 @@ pub fn run(job: Job) -> Result<Sample> {
     match job.client {
         Client::Raw => raw::run(job),
         Client::Engine => workload::run::<engine::Engine>(job),
-        Client::Kit => workload::run::<kit::Kit>(job),
+        Client::Kit | Client::Metrics => workload::run::<kit::Kit>(job),
         Client::Blocking => blocking::run(job),
         #[cfg(feature = "stores")]
         Client::Dedup => workload::run::<kit::Kit>(job),

@@ -33,6 +33,7 @@ pub fn all() -> Vec<Scenario> {
     let in_group =
         |group, rows: Vec<Scenario>| rows.into_iter().map(move |row| Scenario { group, ..row });
     in_group(Group::Main, on_the_wire())
+        .chain(in_group(Group::Main, with_metrics()).filter(|_| cfg!(feature = "metrics")))
         .chain(in_group(Group::Main, on_rabbitmq()))
         .chain(in_group(Group::Main, if cfg!(feature = "stores") { stores() } else { Vec::new() }))
         .chain(in_group(Group::Main, packed()))
@@ -74,6 +75,16 @@ fn on_the_wire() -> Vec<Scenario> {
         row("cpu-consume-256b", Wire, Shape { work: Work::Compute, ..CONSUME }).kit(RateTimesRaw(1.7)),
         row("idle", Wire, Shape { workload: Workload::Idle, ..PUBLISH }).without(&[Raw]).engine(NoIdleCpu).kit(NoIdleCpu),
     ]
+}
+
+/// Each beside the same build without a recorder.
+fn with_metrics() -> Vec<Scenario> {
+    let rows = [("metrics-publish-256b", PUBLISH), ("metrics-consume-256b", CONSUME)];
+    Vec::from(rows.map(|(name, shape)| Scenario {
+        clients: vec![Kit, Client::Metrics],
+        targets: vec![(Client::Metrics, RateTimesKit(0.8))],
+        ..row(name, Wire, shape)
+    }))
 }
 
 #[rustfmt::skip]

@@ -44,6 +44,8 @@ pub enum Client {
     Dedup,
     /// A relay from an outbox in PostgreSQL.
     Outbox,
+    /// The kit, recording its metrics for Prometheus.
+    Metrics,
     Lapin,
     Amqprs,
 }

@@ -77,6 +77,8 @@ impl Outbox {
         message: impl Into<Outgoing<'a>>,
     ) -> impl Future<Output = Result<String, EnqueueError>> {
         let message = message.into();
+        #[cfg(feature = "opentelemetry")]
+        let message = message.in_current_trace();
         async move {
             let draft = Draft::new(&message, exchange, routing_key)?;
             let insert = sqlx::query_scalar(self.0.enqueue.clone())

@@ -10,18 +10,38 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::Message;
+use crate::{Message, Outgoing};
+
+impl Outgoing<'_> {
+    /// Has the message carry the current span's trace context, unless it has one. A publisher
+    /// adds its own span's otherwise, so this is for a message that is sent later or elsewhere.
+    pub fn in_current_trace(self) -> Self {
+        let has_context = self.to_publish("", "").is_ok_and(|it| has_context(&it.properties));
+        let context = Some(context_headers(&Span::current())).filter(|_| !has_context);
+        context.iter().flatten().fold(self, |message, (key, value)| message.header(key, value))
+    }
+}
 
 /// The message's headers with the context of `span`. `None` if the span has none, or if the
 /// message has its own: that tells where it was made, which is what a consumer wants to know.
 pub(super) fn headers_with(span: &Span, properties: &Properties<'_>) -> Option<Table> {
-    let context = span.context();
-    if !context.span().span_context().is_valid() || properties.header("traceparent").is_some() {
+    let context = context_headers(span);
+    if context.is_empty() || has_context(properties) {
         return None;
     }
-    let mut headers = Writer(properties.headers.unwrap_or_default().into());
-    TraceContextPropagator::new().inject_context(&context, &mut headers);
-    Some(headers.0)
+    let mut headers = Table::from(properties.headers.unwrap_or_default());
+    context.iter().for_each(|(key, value)| headers.insert(key.as_str(), value));
+    Some(headers)
+}
+
+fn has_context(properties: &Properties<'_>) -> bool {
+    properties.header("traceparent").is_some()
+}
+
+fn context_headers(span: &Span) -> Vec<(String, String)> {
+    let mut headers = Writer(Vec::new());
+    TraceContextPropagator::new().inject_context(&span.context(), &mut headers);
+    headers.0
 }
 
 pub(super) fn set_parent(span: &Span, message: &Message) {
@@ -38,12 +58,12 @@ fn context_of(message: &Message) -> Context {
     TraceContextPropagator::new().extract_with_context(&Context::new(), &headers)
 }
 
-struct Writer(Table);
+struct Writer(Vec<(String, String)>);
 
 impl Injector for Writer {
     fn set(&mut self, key: &str, value: String) {
         if !value.is_empty() {
-            self.0.insert(key, &value);
+            self.0.push((key.to_owned(), value));
         }
     }
 }
