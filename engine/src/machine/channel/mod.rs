@@ -265,14 +265,16 @@ impl Channel {
             return;
         }
         let cause = result.clone().err().unwrap_or(Error::Closed);
-        self.calls.fail(&cause);
         if let Some(log) = self.log.take() {
             log.detach(&cause, wakes);
         }
+        // Other threads act on each of these at once. Whoever sees the end may attach the log
+        // elsewhere, and whoever sees a call fail may ask whether the channel is open.
+        self.end.send_replace(Some(result));
+        self.calls.fail(&cause);
         self.end_consumers(&cause, wakes);
         self.returns = None;
         self.refusal = Some(cause);
-        self.end.send_replace(Some(result));
     }
 
     fn has_unanswered(&self) -> bool {
