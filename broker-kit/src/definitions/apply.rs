@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use amqp_engine::{
-    Binding, Channel, ChannelMode, Connection, Destination, Exchange, ExchangeKind, Lifetime,
-    Queue, Status,
+    Binding, Channel, ChannelMode, Connection, Destination, Error as AmqpError, Exchange,
+    ExchangeKind, Lifetime, Queue,
 };
 
 use super::file::{self, DestinationType};
@@ -80,7 +80,7 @@ impl Outcome {
         !matches!(self, Self::Created | Self::Unchanged | Self::Bound)
     }
 
-    fn refused(cause: amqp_engine::Error) -> Self {
+    fn refused(cause: AmqpError) -> Self {
         let named = cause.close_reason().and_then(|reason| {
             Some(reason.text.split_once("inequivalent arg '")?.1.split_once('\'')?.0.to_owned())
         });
@@ -166,7 +166,10 @@ impl Session<'_> {
         let exchanges = host.exchanges.iter().map(exchange).filter(|it| !it.is_built_in());
         for exchange in exchanges {
             let found = self.channel().await?.inspect_exchange(&exchange.name).await;
-            let outcome = declared(found, self.channel().await?.declare_exchange(&exchange).await);
+            let outcome =
+                if self.note(found).is_ok() { Outcome::Unchanged } else { Outcome::Created };
+            let declared = self.channel().await?.declare_exchange(&exchange).await;
+            let outcome = self.note(declared).map_or_else(Outcome::refused, |_| outcome);
             if outcome.is_failure() {
                 failed.insert((DestinationType::Exchange, exchange.name.clone()));
             }
@@ -174,7 +177,10 @@ impl Session<'_> {
         }
         for queue in host.queues.iter().map(|entry| queue(entry, host)) {
             let found = self.channel().await?.inspect_queue(&queue.name).await;
-            let outcome = declared(found, self.channel().await?.declare_queue(&queue).await);
+            let outcome =
+                if self.note(found).is_ok() { Outcome::Unchanged } else { Outcome::Created };
+            let declared = self.channel().await?.declare_queue(&queue).await;
+            let outcome = self.note(declared).map_or_else(Outcome::refused, |_| outcome);
             if outcome.is_failure() {
                 failed.insert((DestinationType::Queue, queue.name.clone()));
             }
@@ -187,7 +193,7 @@ impl Session<'_> {
                 true => Outcome::Skipped,
                 false => {
                     let bound = self.channel().await?.bind(&binding(entry)).await;
-                    bound.map_or_else(Outcome::refused, |()| Outcome::Bound)
+                    self.note(bound).map_or_else(Outcome::refused, |()| Outcome::Bound)
                 }
             };
             record(host.subject("binding", &entry.name()), outcome);
@@ -195,29 +201,26 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// An open channel, in place of any that a refusal has closed.
+    /// Gives up the channel or the connection that a refusal has closed.
+    fn note<T>(&mut self, answer: Result<T, AmqpError>) -> Result<T, AmqpError> {
+        match answer {
+            Ok(_) | Err(AmqpError::Encode(_)) => {}
+            Err(AmqpError::ChannelClosed(_)) => self.channel = None,
+            Err(_) => (self.channel, self.connection) = (None, None),
+        }
+        answer
+    }
+
     async fn channel(&mut self) -> Result<&Channel, Error> {
-        if let Some(channel) = self.channel.take().filter(Channel::is_open) {
+        if let Some(channel) = self.channel.take() {
             return Ok(self.channel.insert(channel));
         }
         let connection = match self.connection.take() {
-            Some(connection) if !matches!(connection.status(), Status::Closed(_)) => connection,
-            _ => self.link.visit(self.vhost).await?,
+            Some(connection) => connection,
+            None => self.link.visit(self.vhost).await?,
         };
-        let opening =
-            self.connection.insert(connection).open_channel_with(ChannelMode::Unconfirmed);
-        Ok(self.channel.insert(opening.await?))
-    }
-}
-
-fn declared<T>(
-    found: Result<T, amqp_engine::Error>,
-    declared: Result<T, amqp_engine::Error>,
-) -> Outcome {
-    match (found, declared) {
-        (_, Err(cause)) => Outcome::refused(cause),
-        (Ok(_), Ok(_)) => Outcome::Unchanged,
-        (Err(_), Ok(_)) => Outcome::Created,
+        let connection = self.connection.insert(connection);
+        Ok(self.channel.insert(connection.open_channel_with(ChannelMode::Unconfirmed).await?))
     }
 }
 
