@@ -25,13 +25,19 @@ fn main() -> ExitCode {
     let Cli { global, command } =
         Cli::try_parse().unwrap_or_else(|error| output::exit_with_usage(&error));
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(command.run(&global));
-        // A read of standard input cannot be cancelled, and must not hold up the exit.
-        runtime.shutdown_background();
+        let result = runtime.block_on(async {
+            tokio::select! {
+                result = command.run(&global) => result.map(|()| ExitCode::SUCCESS),
+                () = options::second_signal() => Ok(options::ABORTED.into()),
+            }
+        });
+        // This drops the handlers, which kills the programs that they run. It needs a limit,
+        // since a read of standard input cannot be cancelled.
+        runtime.shutdown_timeout(broker_kit::secs(1));
         result
     });
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             output::print_error(&error);
             ExitCode::FAILURE

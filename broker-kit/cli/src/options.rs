@@ -10,6 +10,7 @@ use broker_kit::engine::QueueKind;
 use broker_kit::{Broker, BrokerBuilder, Rabbitkit, secs};
 use tokio::fs::File;
 use tokio::io::AsyncRead;
+use tokio::sync::Notify;
 
 /// Has no `Debug`, since the URL holds a password.
 #[derive(clap::Args)]
@@ -130,6 +131,16 @@ pub async fn input(path: Option<&Path>) -> anyhow::Result<Box<dyn AsyncRead + Un
     })
 }
 
+/// The exit status after a second signal.
+pub const ABORTED: u8 = 130;
+
+static SECOND_SIGNAL: Notify = Notify::const_new();
+
+/// Resolves at the second signal that [`interruption`] hears.
+pub async fn second_signal() {
+    SECOND_SIGNAL.notified().await;
+}
+
 /// Listens for Ctrl-C and SIGTERM from now on. The first resolves the future, and a second one
 /// ends the program.
 pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
@@ -148,7 +159,12 @@ pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
         signalled().await;
         let _ = first.send(());
         signalled().await;
-        std::process::exit(130)
+        SECOND_SIGNAL.notify_one();
+        // The main thread cannot act on that while it writes to a full pipe.
+        std::thread::spawn(|| {
+            std::thread::sleep(secs(5));
+            std::process::exit(ABORTED.into())
+        });
     });
     Ok(async { _ = heard.await })
 }

@@ -153,7 +153,7 @@ fn admin_fix(error: &AdminError) -> Option<&'static str> {
             "--layout rabbitkit goes through the default exchange, and suits any QUEUE with a QUEUE.dlq"
         }
         AdminError::DeliveryLimit { .. } | AdminError::UnknownDeliveryLimit { .. } => {
-            "`dlq replay` without a filter is safe; to read it all the same, as when a policy lifts the limit, pass --ignore-delivery-limit"
+            "`dlq replay` without a filter puts back one message at most; to read it all the same, as when a worker declared it or a policy lifts the limit, pass --ignore-delivery-limit"
         }
         _ => return None,
     })

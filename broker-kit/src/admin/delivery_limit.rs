@@ -34,12 +34,6 @@ pub(super) async fn require_none(admin: &QueueAdmin) -> Result<(), AdminError> {
             Some((ReplyCode::PRECONDITION_FAILED, Some(Lesson::Classic))) => return Ok(()),
             Some((ReplyCode::PRECONDITION_FAILED, Some(Lesson::Argument))) if tries < MAX_TRIES => {
             }
-            // A user who may only read cannot ask, but the exchange shows whose DLQ this is.
-            Some((ReplyCode::ACCESS_REFUSED, _))
-                if admin.exchange().await.is_ok_and(|name| !name.is_empty()) =>
-            {
-                return Ok(());
-            }
             Some(_) => return Err(AdminError::UnknownDeliveryLimit { queue: guess.name, cause }),
             None => return Err(cause.into()),
         }

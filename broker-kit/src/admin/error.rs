@@ -18,11 +18,13 @@ pub enum AdminError {
     #[error("there is no exchange {0:?} in this virtual host")]
     NoExchange(String),
     /// The queue lacks the exchange that replays and imports go through.
-    #[error("{queue:?} is not in broker-kit's layout: there is no exchange {exchange:?}")]
+    #[error(
+        "{queue:?} is not in broker-kit's layout: there is no exchange {exchange:?} as a worker declares it"
+    )]
     OtherLayout {
         /// The work queue.
         queue: String,
-        /// Its missing exchange.
+        /// Its exchange, which is missing, or has another type or other settings.
         exchange: String,
     },
     /// Looking at the DLQ's messages would bring them closer to being dropped.

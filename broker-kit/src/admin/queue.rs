@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use amqp_engine::ReplyCode;
+
 use super::scan::{Risk, Scan};
 use super::{AdminError, Browser, Replay, Selection};
 use super::{exchange_exists, inspect_queue, require_queue, spare_channel};
 use crate::worker::{DEFAULT_LADDER, Layout, dead_letter_queue};
-use crate::{Broker, WorkQueue};
+use crate::{Broker, Exchange, WorkQueue};
 
 /// Operates a work queue, its delay queues and its dead-letter queue. It creates none of them.
 #[derive(Debug, Clone)]
@@ -106,12 +108,29 @@ impl QueueAdmin {
     /// The exchange that leads to the work queue and to the DLQ.
     pub(super) async fn exchange(&self) -> Result<&str, AdminError> {
         let exchange = self.layout.exchange().unwrap_or_default();
-        match exchange_exists(&self.broker, exchange).await? {
+        match exchange_exists(&self.broker, exchange).await? && self.may_be_ours(exchange).await? {
             true => Ok(exchange),
             false => Err(AdminError::OtherLayout {
                 queue: self.layout.queue().into(),
                 exchange: exchange.into(),
             }),
+        }
+    }
+
+    /// Another type of exchange could route a copy back into the DLQ. Only a declaration shows the
+    /// type, and a user who may not declare cannot find out.
+    async fn may_be_ours(&self, exchange: &str) -> Result<bool, AdminError> {
+        if exchange.is_empty() {
+            return Ok(true);
+        }
+        let channel = spare_channel(&self.broker).await?;
+        let Err(cause) = channel.declare_exchange(&Exchange::direct(exchange)).await else {
+            return Ok(true);
+        };
+        match cause.close_reason().map(|reason| reason.code) {
+            Some(ReplyCode::PRECONDITION_FAILED) => Ok(false),
+            Some(ReplyCode::ACCESS_REFUSED) => Ok(true),
+            _ => Err(cause.into()),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::pin::pin;
 
 use amqp_engine::{Acker, Confirm, Publish, ShortStr};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::pipeline::{UnderWay, Verbatim, pipeline};
@@ -18,6 +19,9 @@ use crate::{PublishError, after};
 /// A message leaves the DLQ only once its copy is confirmed and routed, so a replay that is killed
 /// repeats some and loses none. Handlers see the original id, exchange and routing key. It ends
 /// with the messages that were there when it began, even if they fail again meanwhile.
+///
+/// From a DLQ that has a delivery limit, or may have one, it takes one message at a time and stops
+/// at the first whose copy fails. That message alone has then used one delivery.
 #[derive(Debug)]
 #[must_use = "it does nothing until it is run"]
 pub struct Replay {
@@ -47,7 +51,8 @@ pub struct ReplayReport {
     pub replayed: u64,
     /// Messages whose copies were not confirmed, and that stay in the DLQ.
     pub failed: u64,
-    /// Whether it came to its end. It does not if it is stopped, or the broker takes nothing.
+    /// Whether it came to its end. It does not if it is stopped, the broker takes nothing, or a
+    /// copy fails and the DLQ may have a delivery limit.
     pub finished: bool,
 }
 
@@ -73,7 +78,8 @@ impl Replay {
         Self { keeps_attempts: true, ..self }
     }
 
-    /// Replays, and tells `observe` of each message. It goes on past those that fail.
+    /// Replays, and tells `observe` of each message. It goes on past those that fail, unless the
+    /// DLQ may have a delivery limit.
     pub async fn run(
         self,
         observe: impl FnMut(ReplayEvent<'_>),
@@ -93,7 +99,7 @@ impl Replay {
         let mut scan = Scan::taking(&self.admin, self.selection.clone()).await?;
         let copies = Verbatim::new(&self.admin.broker);
 
-        let (mut report, mut kept) = (ReplayReport::default(), Vec::new());
+        let ((tally, progress), mut kept) = (watch::channel(ReplayReport::default()), Vec::new());
         let settle = |Original { acker, id, position }, outcome: Result<(), PublishError>| {
             observe(ReplayEvent {
                 id: id.as_ref().map(Into::into),
@@ -101,21 +107,23 @@ impl Replay {
                 position,
             });
             if outcome.is_ok() {
-                report.replayed += 1;
+                tally.send_modify(|report| report.replayed += 1);
                 // If the channel is gone, closing the scan says so.
                 let _ = acker.ack();
             } else {
-                report.failed += 1;
+                tally.send_modify(|report| report.failed += 1);
                 kept.push(acker);
             }
         };
-        let finished =
-            pipeline(|under_way| self.send(&mut scan, &copies, exchange, stop, under_way), settle)
-                .await;
+        let finished = pipeline(
+            |under_way| self.send(&mut scan, &copies, exchange, stop, progress, under_way),
+            settle,
+        )
+        .await;
 
         kept.into_iter().for_each(|acker| scan.hold(acker));
         let closed = scan.close().await;
-        report.finished = finished?;
+        let report = ReplayReport { finished: finished?, ..*tally.borrow() };
         closed.map(|()| report)
     }
 
@@ -126,6 +134,7 @@ impl Replay {
         copies: &Verbatim,
         exchange: &str,
         stop: impl Future<Output = ()>,
+        mut progress: watch::Receiver<ReplayReport>,
         under_way: UnderWay<Original, Confirm>,
     ) -> Result<bool, AdminError> {
         let routing_key = self.admin.layout.routing_key(Step::Return, 0);
@@ -136,17 +145,14 @@ impl Replay {
 
         let mut stop = pin!(stop);
         while let Some(room) = under_way.room().await {
+            tokio::select! {
+                biased;
+                () = &mut stop => break,
+                () = wait_for_turn(rate.as_ref()) => {}
+            }
             let Some((letter, acker)) = scan.next().await? else { return Ok(true) };
             if !acker.is_live() {
                 return Ok(false);
-            }
-            tokio::select! {
-                biased;
-                () = &mut stop => {
-                    scan.hold(acker);
-                    break;
-                }
-                () = wait_for_turn(rate.as_ref()) => {}
             }
             let headers = self.headers(&letter);
             let copy = Publish::new(exchange, &routing_key, letter.body());
@@ -154,6 +160,12 @@ impl Replay {
                 copies.send(copy.properties(copy_properties(letter.properties(), &headers))).await;
             let id = letter.id().map(|id| id.as_bytes().to_vec());
             room.send((Original { acker, id, position: scan.examined }, sent));
+            if scan.is_fragile {
+                let settled = progress.wait_for(|now| now.replayed + now.failed == scan.examined);
+                if !settled.await.is_ok_and(|now| now.failed == 0) {
+                    break;
+                }
+            }
         }
         Ok(false)
     }

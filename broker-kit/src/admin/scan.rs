@@ -15,7 +15,8 @@ use crate::{Broker, millis, secs};
 
 /// A round is small until the messages have shown their size.
 const FIRST_ROUND: u64 = 4;
-const MAX_ROUND: u64 = 2000;
+/// A prefetch counts messages, so this many arrive even if they turn out to be large.
+const MAX_ROUND: u64 = 200;
 const ROUND_BYTES: usize = 8 << 20;
 
 /// For each ack the broker walks past all that its channel holds, so the held are spread out.
@@ -41,6 +42,8 @@ pub(super) struct Scan {
     /// The DLQ's depth at the start.
     pub(super) depth: u64,
     pub(super) examined: u64,
+    /// Whether a message that is put back may come closer to being dropped.
+    pub(super) is_fragile: bool,
     unread: u64,
     wanted: u64,
     round: u64,
@@ -67,14 +70,19 @@ impl Scan {
         Ok(Self { max_channels: MAX_CHANNELS, ..scan })
     }
 
-    /// For a reader that removes what it is given. Without a filter, that is safe on any queue.
+    /// For a reader that removes what it is given. Without a filter, it may have any queue, but
+    /// must stop at the first message that it cannot remove from a [fragile](Self::is_fragile) one.
     pub(super) async fn taking(
         admin: &QueueAdmin,
         selection: Selection,
     ) -> Result<Self, AdminError> {
-        match selection.filters() {
-            true => Self::looking(admin, selection).await,
-            false => Self::open(admin, selection).await,
+        match Self::looking(admin, selection.clone()).await {
+            Err(AdminError::DeliveryLimit { .. } | AdminError::UnknownDeliveryLimit { .. })
+                if !selection.filters() =>
+            {
+                Ok(Self { is_fragile: true, max_round: 1, ..Self::open(admin, selection).await? })
+            }
+            other => other,
         }
     }
 
@@ -86,6 +94,7 @@ impl Scan {
             queue: admin.dlq(),
             depth,
             examined: 0,
+            is_fragile: false,
             unread: if selection.filters() { depth } else { depth.min(wanted) },
             selection,
             wanted,
@@ -101,7 +110,7 @@ impl Scan {
 
     /// Reads at most this many messages ahead.
     pub(super) fn limit_rounds(&mut self, messages: u64) {
-        self.max_round = messages.clamp(1, MAX_ROUND);
+        self.max_round = messages.clamp(1, self.max_round);
     }
 
     /// The next message that the selection takes. If this future is dropped, none is lost.

@@ -1,7 +1,8 @@
 //! `dlq peek` and `dlq purge`
 
+use broker_kit::admin::{QueueAdmin, Selection};
 use broker_kit::engine::Publish;
-use broker_kit::{Properties, Queue, secs};
+use broker_kit::{Broker, Properties, Queue, secs};
 use broker_kit_tests::launcher::Permissions;
 use broker_kit_tests::unique;
 use serde_json::json;
@@ -80,14 +81,16 @@ async fn a_terminal_gets_no_control_characters() {
 }
 
 #[tokio::test]
-async fn a_user_who_may_not_declare_can_peek_and_replay() {
+async fn a_user_who_may_not_declare_can_replay_but_peeks_only_at_their_own_risk() {
     let queue = work_queue().await;
     fill_dlq(&queue, 2);
     node().add_user(&queue, "secret");
     let (write, read) = (&format!("^{queue}\\.dlx$"), &format!("^{queue}(\\.dlq)?$"));
     node().set_permissions(&queue, "/", Permissions { configure: "^$", write, read });
     let url = node().url_for(&queue, "secret", "%2f");
-    assert!(run(&format!("dlq peek {queue} --url {url}")).ok().out.contains("2 of 2"));
+    let peek = format!("dlq peek {queue} --url {url}");
+    run(&peek).fails("may drop a message");
+    assert!(run(&format!("{peek} --ignore-delivery-limit")).ok().out.contains("2 of 2"));
     run(&format!("dlq replay {queue} --url {url}")).ok();
 }
 
@@ -102,4 +105,16 @@ async fn purge_asks_first() {
     fill_dlq(&queue, 1);
     assert_eq!(run(&format!("dlq purge {queue} --yes --json")).ok().json()["purged"], 1);
     assert_eq!(depth(&format!("{queue}.dlq")).await, 0);
+}
+
+#[tokio::test]
+async fn small_messages_do_not_make_it_read_far_ahead() {
+    let (queue, broker) = (work_queue().await, Broker::connect(node().url()).await.unwrap());
+    fill_dlq(&queue, 1000);
+    let admin = QueueAdmin::new(&broker, &queue).unwrap();
+    let mut letters = admin.browse(Selection::all()).await.unwrap();
+    for _ in 0..300 {
+        letters.next().await.unwrap().unwrap();
+    }
+    assert!(admin.dead_letters().await.unwrap() >= 500);
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use broker_kit::admin::{QueueAdmin, Selection};
 use broker_kit::dedup::Dedup;
 use broker_kit::engine::{Overflow, Publish, Settlement};
-use broker_kit::{Array, Binding, Broker, Failure, Properties, Queue, Table, millis};
+use broker_kit::{Array, Binding, Broker, Exchange, Failure, Properties, Queue, Table, millis};
 use broker_kit_tests::{Proxy, RabbitMq, eventually, unique};
 use rustix::process::Signal;
 
@@ -216,4 +216,38 @@ async fn a_deduplicating_worker_does_not_take_a_replay_for_a_duplicate() {
 
     run(&format!("dlq replay {queue}")).ok();
     eventually("it runs again", async || runs.load(Ordering::Relaxed) == 2).await;
+}
+
+#[tokio::test]
+async fn a_foreign_exchange_that_leads_back_to_the_dlq_is_refused() {
+    let (queue, channel) = (unique("foreign"), channel().await);
+    let (dlx, dlq) = (format!("{queue}.dlx"), format!("{queue}.dlq"));
+    channel.declare_exchange(&Exchange::fanout(&dlx)).await.unwrap();
+    for name in [&queue, &dlq] {
+        channel.declare_queue(&Queue::classic(name)).await.unwrap();
+    }
+    channel.bind(&Binding::queue(&dlx, &dlq, "")).await.unwrap();
+    send(Publish::new(&dlx, "", "x")).await;
+
+    run(&format!("dlq replay {queue}")).fails("is not in broker-kit's layout");
+    run(&format!("dlq replay {queue} --layout rabbitkit")).ok();
+    assert_eq!((depth(&queue).await, depth(&dlq).await), (1, 0));
+}
+
+#[tokio::test]
+async fn a_full_queue_costs_a_dlq_with_a_limit_one_delivery_of_one_message() {
+    let (queue, channel) = (unique("foreign"), channel().await);
+    let dlq = format!("{queue}.dlq");
+    let small = Queue::classic(&queue).max_length(2).overflow(Overflow::RejectPublish);
+    channel.declare_queue(&small).await.unwrap();
+    channel.declare_queue(&Queue::quorum(&dlq).argument("x-delivery-limit", 5)).await.unwrap();
+    fill_dlq(&format!("{queue} --layout rabbitkit"), 10);
+
+    let ended = run(&format!("dlq replay {queue} --layout rabbitkit")).fails("not confirmed");
+    assert_eq!(ended.out, "2 replayed, 1 failed\n");
+    let left = take_all(&dlq).await;
+    let counts =
+        left.iter().filter_map(|left| left.properties().header("x-delivery-count")?.as_i64());
+    assert_eq!(left.len(), 8);
+    assert!(counts.sum::<i64>() <= 1);
 }

@@ -1,7 +1,7 @@
 //! `work` and `status`
 
 use broker_kit::engine::Publish;
-use broker_kit::{Array, Exchange, Properties, Table};
+use broker_kit::{Array, Broker, Compression, Exchange, Properties, Table};
 use broker_kit_tests::{unique, wait_until};
 use serde_json::json;
 
@@ -102,6 +102,39 @@ async fn sigterm_lets_running_programs_finish_and_gives_back_the_rest() {
     assert_eq!(depth(&queue).await, 3);
 }
 
+fn wait_until_gone(process_id: &str) {
+    let stat = format!("/proc/{}/stat", process_id.trim().parse::<u32>().unwrap());
+    wait_until("the grandchild is gone", || {
+        !std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z"))
+    });
+}
+
+#[tokio::test]
+async fn a_second_signal_kills_the_running_programs() {
+    let queue = unique("work");
+    let script = "sleep 100 & echo $!; echo began >&2; wait";
+    let mut worker = Running::worker(&format!("{queue} --retry none"), script);
+    run_with(&format!("publish -k {queue}"), "slow\n").ok();
+    worker.wait_for("began");
+
+    worker.signal(rustix::process::Signal::INT);
+    let ended = worker.terminate();
+    assert_eq!(ended.code, Some(130));
+    wait_until_gone(&ended.out);
+    wait_for_depth(&queue, 1).await;
+}
+
+#[tokio::test]
+async fn the_program_gets_a_compressed_body_inflated() {
+    let (queue, broker) = (unique("work"), Broker::connect(node().url()).await.unwrap());
+    let mut worker = Running::worker(&format!("{queue} --retry none"), "wc -c");
+    for compression in [Compression::gzip(), Compression::zstd()] {
+        let publisher = broker.publisher(Exchange::default_exchange()).compress(compression);
+        publisher.await.unwrap().publish(&queue, "x".repeat(5000)).await.unwrap();
+    }
+    worker.wait_for("5000\n5000\n");
+}
+
 #[tokio::test]
 async fn a_time_out_kills_the_program_with_what_it_started() {
     let queue = unique("work");
@@ -110,10 +143,7 @@ async fn a_time_out_kills_the_program_with_what_it_started() {
     run_with(&format!("publish -k {queue}"), "slow\n").ok();
     wait_for_depth(&format!("{queue}.dlq"), 1).await;
 
-    let stat = format!("/proc/{}/stat", worker.out().trim().parse::<u32>().unwrap());
-    wait_until("the grandchild is gone", || {
-        !std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z"))
-    });
+    wait_until_gone(&worker.out());
     assert!(run(&format!("dlq peek {queue}")).ok().out.contains("timed out after 2s"));
 }
 
