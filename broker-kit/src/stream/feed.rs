@@ -1,30 +1,36 @@
 //! The task that keeps a reader subscribed, whether or not the application is reading.
 //!
-//! A message that is in the reader's channel is safe from a reconnect, so the feed resumes after
-//! the last one that it put there, and a half-read pack is never fetched again.
+//! A message that is in the reader's channel is safe from a reconnect, so the feed goes on after
+//! the last one that it put there. It fetches that one again, only to see that the stream is still
+//! the same.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use amqp_engine::{
     ChannelMode, Connection, ConsumeOptions, Consumer, Error as AmqpError, Message, Value,
 };
 use tokio::sync::mpsc;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::Start;
+use super::{Diverged, Start};
 use crate::backoff::Backoff;
 use crate::broker::Core;
-use crate::{Error, Event, Problem, Topology};
+use crate::{Error, Event, Problem, Topology, secs};
 
 const OFFSET: &str = "x-stream-offset";
+
+/// How long the broker may take to deliver a message that was read before.
+const OVERDUE: Duration = secs(2);
 
 /// One message of the stream.
 pub(super) struct Entry {
     pub(super) offset: u64,
     pub(super) message: Message,
+    /// Set if the message is no record to read, but shows that the stream has changed.
+    pub(super) diverged: Option<Diverged>,
 }
 
 pub(super) struct Source {
@@ -51,6 +57,10 @@ pub(super) struct Feed {
     source: Source,
     /// Where the next subscription begins.
     resume: Start,
+    /// The message at `resume`, if the reader was given it.
+    last: Option<Message>,
+    /// Whether the reader was told of a divergence since its last record.
+    has_told: bool,
     presence: Arc<Presence>,
 }
 
@@ -67,7 +77,8 @@ impl Feed {
         let presence = Arc::new(Presence { stream: source.name.clone(), consuming: true.into() });
         core.add_reader(&presence)?;
 
-        let feed = Self { core: core.clone(), source, resume, presence };
+        let feed =
+            Self { core: core.clone(), source, resume, last: None, has_told: false, presence };
         tokio::spawn(async move {
             tokio::select! {
                 biased;
@@ -105,38 +116,57 @@ impl Feed {
         mut consumer: Consumer,
         reader: &mpsc::Sender<Entry>,
     ) -> Result<Infallible, AmqpError> {
-        let mut has_warned = false;
+        let mut is_due = self.last.is_some() || matches!(self.resume, Start::After(_));
         loop {
             let room = tokio::select! {
                 biased;
                 Ok(room) = reader.reserve() => room,
                 cause = consumer.channel().closed() => return Err(cause),
             };
-            // The acker gives the broker its credit back when it is dropped.
-            let delivery = consumer.recv().await.unwrap_or(Err(AmqpError::Closed))?;
-            let (message, _credit) = delivery.into_parts();
+            let message = tokio::select! {
+                biased;
+                // The acker gives the broker its credit back when it is dropped.
+                next = consumer.recv() => next.unwrap_or(Err(AmqpError::Closed))?.into_parts().0,
+                Some(message) = self.earlier_end(), if is_due => message,
+            };
+            is_due = false;
             let offset = offset_of(&message)
                 .ok_or(AmqpError::Misuse("a delivery has no offset: the queue is not a stream"))?;
 
-            // Asked for more than it has, as a lagging replica is, the broker begins at its end.
-            match self.resume.offset().filter(|wanted| offset < *wanted) {
-                None => {
-                    room.send(Entry { offset, message });
-                    self.resume = Start::Offset(offset + 1);
-                }
-                Some(wanted) if !std::mem::replace(&mut has_warned, true) => {
-                    let stream = &self.source.name;
-                    tracing::warn!(
-                        ?stream,
-                        offset,
-                        wanted,
-                        "skipping until the stream reaches its reader"
-                    );
-                }
-                Some(_) => {}
+            let Some(reached) = self.resume.offset().filter(|at| self.is_behind(offset, *at))
+            else {
+                (self.resume, self.last) = (Start::Offset(offset), Some(message.clone()));
+                self.has_told = false;
+                room.send(Entry { offset, message, diverged: None });
+                continue;
+            };
+            let is_expected = match &self.last {
+                Some(last) => offset == reached && is_same(last, &message),
+                None => matches!(self.resume, Start::Offset(_)),
+            };
+            if !is_expected && !std::mem::replace(&mut self.has_told, true) {
+                room.send(Entry { offset, message, diverged: Some(Diverged { reached }) });
             }
         }
     }
+
+    /// A message from the stream's end, if that lies before `resume`. Asked for more than it has,
+    /// the broker delivers nothing until the stream gets there, so only a second look can tell.
+    async fn earlier_end(&self) -> Option<Message> {
+        sleep(OVERDUE).await;
+        let subscribe = |connection| self.source.subscribe(connection, Start::Last);
+        let mut end = self.core.consuming.establish(subscribe).await.ok()?;
+        let (message, _credit) = end.recv().await?.ok()?.into_parts();
+        (offset_of(&message)? < self.resume.offset()?).then_some(message)
+    }
+
+    fn is_behind(&self, offset: u64, resume: u64) -> bool {
+        offset < resume || (offset == resume && self.last.is_some())
+    }
+}
+
+fn is_same(one: &Message, other: &Message) -> bool {
+    one.properties().message_id == other.properties().message_id && one.body() == other.body()
 }
 
 impl Source {

@@ -32,7 +32,8 @@ pub use self::builder::{ReaderBuilder, StreamQueue};
 use self::feed::Entry;
 pub(crate) use self::feed::Presence;
 pub use self::position::{Position, Start};
-use crate::body::Bodies;
+use crate::backoff::Backoff;
+use crate::body::{Bodies, BodyError};
 use crate::handler::Origin;
 use crate::{Failure, FromMessage, Message, Unpacker};
 
@@ -59,7 +60,8 @@ type Opening = Shared<BoxFuture<'static, Result<amqp_engine::Message, Fault>>>;
 impl Reader {
     /// The next record; `None` once the broker shuts down. If this future is dropped, none is lost.
     ///
-    /// An error concerns one message of the stream, and reading can go on after it.
+    /// An error concerns one message of the stream, or says that the stream has [`Diverged`].
+    /// Reading can go on after it. While the claim-check store is out, this waits.
     pub async fn recv(&mut self) -> Option<Result<Record, Unreadable>> {
         poll_fn(|cx| self.poll_recv(cx)).await
     }
@@ -73,11 +75,17 @@ impl Reader {
             let (position, message, fault) = match self.next_in_pack() {
                 Some((position, item)) => (position, item, None),
                 None => {
-                    let Some((Entry { offset, message }, fault)) = ready!(self.poll_entry(cx))
+                    let Some((Entry { offset, message, diverged }, fault)) =
+                        ready!(self.poll_entry(cx))
                     else {
                         return Poll::Ready(None);
                     };
                     let position = Position { offset, item: 0 };
+                    if let Some(diverged) = diverged {
+                        let record = self.record(position, message);
+                        let cause = Arc::new(diverged);
+                        return Poll::Ready(Some(Err(Unreadable { record, cause })));
+                    }
                     let is_pack = fault.is_none() && Unpacker::is_pack(&message);
                     match is_pack.then(|| Unpacker::new(&message)).transpose() {
                         Ok(Some(items)) => {
@@ -90,8 +98,7 @@ impl Reader {
                 }
             };
             if Some(position) > self.read_up_to {
-                let message = Message::new(message, false, 0, self.origin.clone());
-                let record = Record { position, message };
+                let record = self.record(position, message);
                 return Poll::Ready(Some(match fault {
                     None => Ok(record),
                     Some(cause) => Err(Unreadable { record, cause }),
@@ -100,16 +107,21 @@ impl Reader {
         }
     }
 
+    fn record(&self, position: Position, message: amqp_engine::Message) -> Record {
+        Record { position, message: Message::new(message, false, 0, self.origin.clone()) }
+    }
+
     /// The next entry with its body opened, or else as it came and with the reason.
     fn poll_entry(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Entry, Option<Fault>)>> {
         let (entry, mut opening) = match self.opening.take() {
             Some(under_way) => under_way,
             None => match ready!(self.entries.poll_recv(cx)) {
-                Some(entry) if Bodies::is_sealed(&entry.message) => {
+                Some(entry) if entry.diverged.is_none() && Bodies::is_sealed(&entry.message) => {
                     let (bodies, sealed) =
                         (self.origin.outlet.bodies().clone(), entry.message.clone());
                     let open = async move {
-                        bodies.open(&sealed).await.map_err(|cause| Arc::new(cause) as Fault)
+                        let opened = outlast_store_outage(|| bodies.open(&sealed)).await;
+                        opened.map_err(|cause| Arc::new(cause) as Fault)
                     };
                     (entry, open.boxed().shared())
                 }
@@ -131,6 +143,21 @@ impl Reader {
         let item = items.next()?;
         self.pack = Some((items, Position { item: position.item.saturating_add(1), ..position }));
         Some((position, item))
+    }
+}
+
+/// A stream has no retry, so giving up on a body that is still in the store would leave a gap.
+async fn outlast_store_outage<T, F>(open: impl Fn() -> F) -> Result<T, BodyError>
+where
+    F: Future<Output = Result<T, BodyError>>,
+{
+    let mut backoff = Backoff::default();
+    loop {
+        match open().await {
+            Err(error @ BodyError::Store(_)) => tracing::warn!(%error, "a stream reader waits"),
+            outcome => return outcome,
+        }
+        backoff.wait().await;
     }
 }
 
@@ -179,7 +206,8 @@ impl Message {
     }
 }
 
-/// A malformed pack, or a body that cannot be inflated or claimed from the store.
+/// A malformed pack, a body that cannot be inflated or is not in the store, or the first sign
+/// that the stream has [`Diverged`].
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("at offset {}: {cause}", record.position.offset)]
 #[non_exhaustive]
@@ -188,4 +216,40 @@ pub struct Unreadable {
     pub record: Record,
     /// What is wrong with it.
     pub cause: Arc<dyn std::error::Error + Send + Sync>,
+}
+
+/// The [cause](Unreadable::cause) when the stream no longer has what was read from it.
+///
+/// A reader that goes on skips all up to [`reached`](Self::reached), which is right for a replica
+/// that lags. To read a new stream whole, start a new reader at [`Start::First`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "the stream lacks the message that was read at offset {reached}: it was deleted and declared again, or this replica lags"
+)]
+#[non_exhaustive]
+pub struct Diverged {
+    /// The offset that the reader had come to.
+    pub reached: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_an_outage_of_the_store_is_waited_out() {
+        let tries = Cell::new(0);
+        let open = || async {
+            match tries.replace(tries.get() + 1) {
+                0..20 => Err(BodyError::Store("it is out".into())),
+                20 => Ok("body"),
+                _ => Err(BodyError::Missing("object".into())),
+            }
+        };
+        assert_eq!(outlast_store_outage(open).await.unwrap(), "body");
+        assert!(matches!(outlast_store_outage(open).await, Err(BodyError::Missing(_))));
+        assert_eq!(tries.get(), 22);
+    }
 }

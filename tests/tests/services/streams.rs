@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use broker_kit::stream::{Position, Reader, Start};
+use broker_kit::stream::{Diverged, Position, Reader, Start};
 use broker_kit::{
     Broker, Error, Exchange, Json, Outgoing, Packing, Problem, Publisher, Queue, Topology, secs,
 };
@@ -157,4 +157,48 @@ async fn another_kind_of_queue_is_refused_and_keeps_its_messages() {
     let attached = broker.stream(&queue.name).attach().start(Start::First).await;
     assert!(attached.unwrap_err().to_string().contains("x-stream-offset"));
     holds(&queue.name, 3).await;
+}
+
+/// Checks that the next item says that the stream has changed since the offset 2.
+async fn diverges(reader: &mut Reader) {
+    let error = timeout(PATIENCE, reader.recv()).await.unwrap().unwrap().unwrap_err();
+    assert_eq!(error.cause.downcast_ref::<Diverged>().unwrap().reached, 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stream_that_was_replaced_is_an_error_once() {
+    // The new stream is shorter than the old one, or longer.
+    for written_meanwhile in [0, 4] {
+        let (direct, (broker, proxy)) = (connect().await, connect_by_proxy().await);
+        let (stream, publisher) = (declared(&direct).await, to_queues().await);
+        publish(&publisher, &stream, 0..3).await;
+        let mut reader = open(&broker, &stream, Start::First).await;
+        for expected in 0..3 {
+            assert_eq!(next(&mut reader).await.0, expected);
+        }
+
+        proxy.refuse();
+        proxy.cut_all();
+        let missing = Problem::ConsumerMissing(stream.clone());
+        eventually("it is missed", async || broker.health().problems().contains(&missing)).await;
+        rabbitmq().delete_queue(&stream);
+        direct.declare(Topology::new().queue(Queue::stream(&stream))).await.unwrap();
+        publish(&publisher, &stream, 100..100 + written_meanwhile).await;
+        proxy.accept();
+        eventually("it is back", async || broker.health().is_ready()).await;
+        publish(&publisher, &stream, [100 + written_meanwhile]).await;
+
+        diverges(&mut reader).await;
+        publish(&publisher, &stream, 101 + written_meanwhile..105).await;
+        assert_eq!(next(&mut reader).await.0, 103);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_saved_position_beyond_the_end_is_an_error() {
+    let broker = connect().await;
+    let stream = declared(&broker).await;
+    let mut reader = open(&broker, &stream, Start::After(Position { offset: 2, item: 0 })).await;
+    publish(&to_queues().await, &stream, [0]).await;
+    diverges(&mut reader).await;
 }
