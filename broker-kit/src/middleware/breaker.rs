@@ -5,6 +5,7 @@
 //!                                    ▲──────── anything else ─┘
 //! ```
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -33,7 +34,8 @@ impl CircuitBreaker {
         Self { threshold: 5, cool_down: secs(5) }
     }
 
-    /// How many transient failures in a row open the circuit. Default: 5.
+    /// How many transient failures in a row open the circuit. A message that fails again with no
+    /// other failure in between counts once, so only at 1 can it open the circuit alone. Default: 5.
     pub fn threshold(self, failures: u32) -> Self {
         Self { threshold: failures, ..self }
     }
@@ -70,7 +72,9 @@ pub struct Guarded<Inner> {
 impl<Inner: Service> Service for Guarded<Inner> {
     async fn run(self, message: Message) -> Result<(), Failure> {
         let Self { circuit, inner } = self;
-        let mut call = circuit.admit().ok_or_else(|| Deferred::because("the circuit is open"))?;
+        let mut call = circuit
+            .admit(Try::of(&message))
+            .ok_or_else(|| Deferred::because("the circuit is open"))?;
         let result = inner.run(message).await;
         call.verdict = match &result {
             Ok(()) => Verdict::Up,
@@ -102,12 +106,33 @@ struct State {
 enum Position {
     Closed {
         failures: u32,
+        last: Option<Try>,
     },
     /// There is no next probe while one runs.
     Open {
         next_probe: Option<Instant>,
         _pause: Pause,
     },
+}
+
+/// Enough of a message to know its retry by.
+#[derive(Debug, Clone, Copy)]
+struct Try {
+    fingerprint: u64,
+    attempt: u32,
+}
+
+impl Try {
+    fn of(message: &Message) -> Self {
+        let id = message.id();
+        let marks = (id.as_ref().map(|id| id.as_bytes()), message.body().len());
+        let fingerprint = BuildHasherDefault::<DefaultHasher>::default().hash_one(marks);
+        Self { fingerprint, attempt: message.attempt() }
+    }
+
+    fn repeats(self, earlier: Self) -> bool {
+        self.fingerprint == earlier.fingerprint && self.attempt > earlier.attempt
+    }
 }
 
 /// What a call says of the downstream.
@@ -120,19 +145,19 @@ enum Verdict {
 
 impl Circuit {
     fn new(settings: CircuitBreaker, worker: Control) -> Self {
-        let state = State { openings: 0, position: Position::Closed { failures: 0 } };
+        let state = State { openings: 0, position: Position::Closed { failures: 0, last: None } };
         Self { settings, worker, state: Mutex::new(state) }
     }
 
-    fn admit(&self) -> Option<Call<'_>> {
+    fn admit(&self, this: Try) -> Option<Call<'_>> {
         let mut state = lock(&self.state);
         if let Position::Open { next_probe, .. } = &mut state.position {
             next_probe.take_if(|due| *due <= Instant::now())?;
         }
-        Some(Call { circuit: self, openings: state.openings, verdict: Verdict::Down })
+        Some(Call { circuit: self, openings: state.openings, this, verdict: Verdict::Down })
     }
 
-    fn record(&self, openings: u64, verdict: Verdict) {
+    fn record(&self, openings: u64, this: Try, verdict: Verdict) {
         let CircuitBreaker { threshold, cool_down } = self.settings;
         let cooled_down = || Some(after(Instant::now(), cool_down));
         let mut state = lock(&self.state);
@@ -140,11 +165,13 @@ impl Circuit {
             return;
         }
         match (&mut state.position, verdict) {
-            (position, Verdict::Up) => *position = Position::Closed { failures: 0 },
+            (position, Verdict::Up) => *position = Position::Closed { failures: 0, last: None },
             (Position::Open { next_probe, .. }, _) => *next_probe = cooled_down(),
             (Position::Closed { .. }, Verdict::Unknown) => {}
-            (Position::Closed { failures }, Verdict::Down) if *failures + 1 < threshold => {
-                *failures += 1;
+            // One bad message must reach the end of its ladder, which an open circuit would stop.
+            (Position::Closed { last: Some(last), .. }, Verdict::Down) if this.repeats(*last) => {}
+            (Position::Closed { failures, last }, Verdict::Down) if *failures + 1 < threshold => {
+                (*failures, *last) = (*failures + 1, Some(this));
             }
             (position, Verdict::Down) => {
                 let next_probe = cooled_down();
@@ -159,13 +186,14 @@ impl Circuit {
 struct Call<'a> {
     circuit: &'a Circuit,
     openings: u64,
+    this: Try,
     verdict: Verdict,
 }
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
         let verdict = if std::thread::panicking() { Verdict::Unknown } else { self.verdict };
-        self.circuit.record(self.openings, verdict);
+        self.circuit.record(self.openings, self.this, verdict);
     }
 }
 
@@ -174,6 +202,8 @@ mod tests {
     use super::Verdict::{Down, Unknown, Up};
     use super::*;
 
+    const FIRST_TRY: Try = Try { fingerprint: 0, attempt: 1 };
+
     fn circuit() -> Circuit {
         Circuit::new(CircuitBreaker::new().threshold(3), Control::new("q"))
     }
@@ -181,7 +211,7 @@ mod tests {
     /// Says whether the worker is paused after calls with these verdicts.
     fn is_paused_after(circuit: &Circuit, verdicts: &[Verdict]) -> bool {
         for &verdict in verdicts {
-            circuit.admit().expect("the call is admitted").verdict = verdict;
+            circuit.admit(FIRST_TRY).expect("the call is admitted").verdict = verdict;
         }
         circuit.worker.probe_interval().is_some()
     }
@@ -191,7 +221,7 @@ mod tests {
         let circuit = circuit();
         assert!(!is_paused_after(&circuit, &[Down, Down, Up, Down, Unknown, Down, Unknown]));
         assert!(is_paused_after(&circuit, &[Down]));
-        assert!(circuit.admit().is_none());
+        assert!(circuit.admit(FIRST_TRY).is_none());
     }
 
     #[tokio::test(start_paused = true)]
@@ -200,10 +230,10 @@ mod tests {
         assert!(is_paused_after(&circuit, &[Down; 3]));
         for verdict in [Down, Unknown, Up] {
             tokio::time::advance(secs(4)).await;
-            assert!(circuit.admit().is_none());
+            assert!(circuit.admit(FIRST_TRY).is_none());
             tokio::time::advance(secs(1)).await;
-            let mut probe = circuit.admit().expect("a probe is due");
-            assert!(circuit.admit().is_none());
+            let mut probe = circuit.admit(FIRST_TRY).expect("a probe is due");
+            assert!(circuit.admit(FIRST_TRY).is_none());
             probe.verdict = verdict;
         }
         assert!(!is_paused_after(&circuit, &[Down, Down]));
@@ -212,7 +242,7 @@ mod tests {
     #[test]
     fn a_call_from_before_the_outage_does_not_close_it() {
         let circuit = circuit();
-        let mut slow = circuit.admit().expect("it is closed");
+        let mut slow = circuit.admit(FIRST_TRY).expect("it is closed");
         assert!(is_paused_after(&circuit, &[Down; 3]));
         slow.verdict = Up;
         drop(slow);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use broker_kit::middleware::CircuitBreaker;
 use broker_kit::{
     BatchItem, Broker, Error, Event, Exchange, Failure, Json, Message, Packing, Queue, Worker,
     WorkerBuilder, millis, secs,
@@ -201,4 +202,21 @@ async fn settings_that_would_break_the_order_are_refused() {
     assert!(matches!(side_by_side, Err(Error::Setting { setting: "concurrency", .. })));
     let batched = ordered().start_batch(10, async |_: Vec<BatchItem<String>>| Ok(())).await;
     assert!(matches!(batched, Err(Error::Setting { setting: "ordered", .. })));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_bad_message_does_not_open_a_breaker_but_five_do() {
+    let (name, tries) = (unique("ordered"), Seen::default());
+    let noted = tries.clone();
+    let handler = async move |Json(number): Json<u32>| {
+        noted.push(number);
+        fail_if(number != 1)
+    };
+    let worker = connect().await.worker(&name).ordered().retry([millis(1); 4]);
+    let worker = worker.layer(CircuitBreaker::new().cool_down(LONG)).start(handler).await.unwrap();
+    publish(&to_queues().await, &name, 0..10).await;
+
+    eventually("it is paused", async || worker.is_paused()).await;
+    assert_eq!(tries.all()[..6], [0, 0, 0, 0, 0, 1]);
+    assert_eq!(tries.all()[25..], [5, 6]);
 }
