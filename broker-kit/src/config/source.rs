@@ -49,10 +49,19 @@ pub(super) fn read_variables<G: Group>(
 }
 
 pub(super) fn deserialize<'de, G: Group, D: Deserializer<'de>>(input: D) -> Result<G, D::Error> {
-    input.deserialize_map(GroupVisitor(PhantomData))
+    // Asked for a map, a format words the complaint about anything else itself, and quotes it.
+    input.deserialize_any(GroupVisitor(PhantomData))
 }
 
 struct GroupVisitor<G>(PhantomData<G>);
+
+macro_rules! refuse_unquoted {
+    ($($method:ident: $type:ty),*) => {$(
+        fn $method<E: de::Error>(self, _: $type) -> Result<Self::Value, E> {
+            Err(E::invalid_type(de::Unexpected::Other("a single value"), &self))
+        }
+    )*};
+}
 
 impl<'de, G: Group> Visitor<'de> for GroupVisitor<G> {
     type Value = G;
@@ -61,14 +70,23 @@ impl<'de, G: Group> Visitor<'de> for GroupVisitor<G> {
         write!(f, "a table with any of {}", G::NAMES.join(", "))
     }
 
+    refuse_unquoted!(visit_str: &str, visit_i64: i64, visit_u64: u64, visit_f64: f64);
+    refuse_unquoted!(visit_i128: i128, visit_u128: u128);
+
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<G, A::Error> {
         let mut group = G::default();
         while let Some(key) = entries.next_key::<String>()? {
-            let name = G::find(&key).ok_or_else(|| de::Error::unknown_field(&key, G::NAMES))?;
+            let name = G::find(&key).ok_or_else(|| unknown_key::<G, _>(&key))?;
             entries.next_value_seed(Entry { group: &mut group, name })?;
         }
         Ok(group)
     }
+}
+
+/// A URL can land in a key's place too, so only what looks like a name is quoted.
+fn unknown_key<G: Group, E: de::Error>(key: &str) -> E {
+    let is_name = key.chars().all(|letter| letter.is_alphanumeric() || "_- ".contains(letter));
+    E::unknown_field(if is_name { key } else { "***" }, G::NAMES)
 }
 
 /// Sets one setting while its value is being read, so that the format can tell the line.
@@ -115,6 +133,7 @@ impl<'de> Visitor<'de> for RawVisitor {
     }
 
     visit_as_text!(visit_str: &str, visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64);
+    visit_as_text!(visit_i128: i128, visit_u128: u128);
 
     fn visit_unit<E>(self) -> Result<Self::Value, E> {
         Ok(None)
@@ -133,5 +152,20 @@ impl<'de> Visitor<'de> for RawVisitor {
             items.push(text);
         }
         Ok(Some(Raw::List(items)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::BrokerConfig;
+
+    #[test]
+    fn a_misplaced_secret_is_not_quoted() {
+        for json in [r#""amqp://user:31337@host""#, "31337", r#"{"amqp://user:31337@host": 1}"#] {
+            let error = serde_json::from_str::<BrokerConfig>(json).unwrap_err().to_string();
+            assert!(error.contains("url") && !error.contains("31337"), "{error}");
+        }
+        let misspelt = serde_json::from_str::<BrokerConfig>(r#"{"ulr": 1}"#).unwrap_err();
+        assert!(misspelt.to_string().contains("ulr"));
     }
 }
