@@ -24,7 +24,7 @@ pub use self::redis::RedisStore;
 use crate::backoff::Backoff;
 use crate::error::require_positive;
 use crate::middleware::{Control, Deferred, Layer, Pause, Service};
-use crate::{Error, Failure, Message, lock, millis, secs};
+use crate::{Error, Failure, Message, lock, millis, rpc, secs};
 
 const DEFAULT_TTL: Duration = secs(24 * 60 * 60);
 
@@ -37,7 +37,8 @@ const PROBE_INTERVAL: Duration = secs(1);
 /// is handled. A key counts as done only once the handler has succeeded and its publishes are
 /// confirmed, so a retry, a redelivery after a crash and a replay from the DLQ all run. A duplicate
 /// that arrives while its twin runs waits for the outcome. While the store is out, the worker
-/// [pauses](Control::pause).
+/// [pauses](Control::pause). Replies are not kept, so the caller of a duplicate
+/// [request](crate::rpc) gets the failure "already handled".
 ///
 /// ```no_run
 /// # use broker_kit::dedup::Dedup;
@@ -140,6 +141,9 @@ impl<Inner: Service> Service for Deduplicated<Inner> {
         };
         let Some(claim) = filter.claim(&key, &message).await? else {
             filter.worker.count_duplicate();
+            if filter.worker.replies() {
+                rpc::report_failure(message, "already handled".into()).await;
+            }
             return Ok(());
         };
         inner.run(message.clone()).await?;

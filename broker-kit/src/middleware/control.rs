@@ -1,7 +1,7 @@
 //! What middleware knows of its worker, and can ask of it.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -29,6 +29,7 @@ struct Shared {
     stopping: watch::Sender<bool>,
     last_tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
     duplicates: AtomicU64,
+    replies: AtomicBool,
 }
 
 impl Control {
@@ -46,6 +47,7 @@ impl Control {
             stopping: watch::Sender::default(),
             last_tasks: Mutex::default(),
             duplicates: AtomicU64::new(0),
+            replies: AtomicBool::new(false),
         }))
     }
 
@@ -122,6 +124,16 @@ impl Control {
     pub(crate) async fn run_last_tasks(&self) {
         let tasks = std::mem::take(&mut *lock(&self.0.last_tasks));
         join_all(tasks).await;
+    }
+
+    /// Notes that the worker [serves](crate::WorkerBuilder::serve) callers, who wait for a reply.
+    pub(crate) fn replying(self) -> Self {
+        self.0.replies.store(true, Ordering::Relaxed);
+        self
+    }
+
+    pub(crate) fn replies(&self) -> bool {
+        self.0.replies.load(Ordering::Relaxed)
     }
 
     pub(crate) fn count_duplicate(&self) {

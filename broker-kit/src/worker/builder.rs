@@ -311,7 +311,8 @@ type SlotTask = Box<dyn Fn(Arc<Shared>, usize) -> BoxFuture<'static, ()> + Send>
 impl Plan {
     fn control(&self) -> Control {
         let (rule, reporter) = (self.settings.classify.clone(), self.core.reporter.clone());
-        Control::for_worker(&self.queue.0.name, rule, Some(reporter))
+        let control = Control::for_worker(&self.queue.0.name, rule, Some(reporter));
+        if self.settings.replies { control.replying() } else { control }
     }
 
     /// The handler's type is erased before anything is awaited. Left in the caller's future, a

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use broker_kit::dedup::Dedup;
 use broker_kit::rpc::{CallError, Client};
 use broker_kit::{
     Broker, Context, Exchange, Failure, FailureKind, Json, Message, Outgoing, PublishError, Queue,
@@ -153,4 +154,18 @@ async fn other_clients_may_name_a_reply_queue_or_none() {
     }
     eventually("all are handled", async || worker.stats().handled == 3).await;
     assert_eq!(replies.at_least(1).await, [("8".into(), "mine".into())]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_duplicate_request_is_told_so() {
+    let (broker, queue) = (connect().await, unique("double"));
+    let dedup = Dedup::in_memory(10).key(|request| Some(request.body().to_vec()));
+    broker.worker(&queue).layer(dedup).serve(double).await.unwrap();
+    let client = client(&broker).await;
+    assert_eq!(call(&client, &queue, 1).await.unwrap(), 2);
+    let again = call(&client, &queue, 1).await;
+    assert!(
+        matches!(&again, Err(CallError::Handler(text)) if text == "already handled"),
+        "{again:?}"
+    );
 }
