@@ -65,7 +65,7 @@ pub async fn echo(requests: Consumer, replies: Channel) -> Result<()> {
         replies.publish(&reply).await?.await?;
         Ok(request.ack()?)
     };
-    requests.err_into().try_for_each_concurrent(None, |request| answer(request)).await
+    requests.err_into().try_for_each_concurrent(None, answer).await
 }
 
 fn properties(id: &[u8]) -> Properties<'_> {

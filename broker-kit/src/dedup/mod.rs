@@ -64,7 +64,7 @@ pub struct Dedup {
 enum Store {
     Memory(Arc<Memory>),
     #[cfg(feature = "redis")]
-    Redis(RedisStore),
+    Redis(Box<RedisStore>),
 }
 
 impl Dedup {
@@ -76,7 +76,7 @@ impl Dedup {
     /// Remembers keys in Redis, where all replicas see them.
     #[cfg(feature = "redis")]
     pub fn in_redis(store: RedisStore) -> Self {
-        Self::new(Store::Redis(store))
+        Self::new(Store::Redis(Box::new(store)))
     }
 
     /// How long a key is remembered after its message was handled. Default: 24 h.
@@ -115,7 +115,7 @@ impl<Inner: Service> Layer<Inner> for Dedup {
                 Ledger::Memory(memory::Ledger::new(memory, scope, ttl))
             }
             #[cfg(feature = "redis")]
-            Store::Redis(store) => Ledger::Redis(redis::Ledger::open(store, &scope, ttl, worker)?),
+            Store::Redis(store) => Ledger::Redis(redis::Ledger::open(*store, &scope, ttl, worker)?),
         };
         let filter = Filter { keys, ledger, worker: worker.clone(), outage: Outage::default() };
         Ok(Deduplicated { filter: Arc::new(filter), inner })
