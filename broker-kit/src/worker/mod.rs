@@ -37,6 +37,8 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+#[cfg(any(feature = "admin", feature = "definitions"))]
+pub(crate) use self::builder::DEFAULT_LADDER;
 pub use self::builder::WorkerBuilder;
 use self::builder::{Order, Settings};
 use self::copier::Copier;
@@ -49,7 +51,6 @@ pub use self::rabbitkit::Rabbitkit;
 pub(crate) use self::trial::Trial;
 #[cfg(feature = "admin")]
 pub(crate) use self::{
-    builder::DEFAULT_LADDER,
     history::{copy_properties, set_hazards_aside},
     layout::{Step, dead_letter_queue},
     record::Record,
