@@ -83,7 +83,7 @@ async fn properties_that_are_not_utf_8_pass_unchanged_and_cost_no_connection() {
         kind: garbage,
         app_id: garbage,
         content_type: Some("a/b".into()),
-        content_encoding: Some("gzip".into()),
+        content_encoding: Some("x-opaque".into()),
         priority: Some(2),
         timestamp: Some(7),
         delivery_mode: Some(DeliveryMode::PERSISTENT),
