@@ -115,8 +115,8 @@ impl PackWriter {
     #[inline]
     pub(crate) fn push(&mut self, item: &Item<'_>, max_bytes: usize) -> bool {
         let publish = item.publish;
-        if publish.routing_key != &self.routing_key
-            || publish.exchange != &self.exchange
+        if !same(publish.routing_key.as_bytes(), &self.routing_key)
+            || !same(publish.exchange.as_bytes(), &self.exchange)
             || publish.mandatory != self.mandatory
             || item.shape != self.shape
             || self.body.len() + 4 + publish.body.len() > max_bytes
@@ -126,7 +126,7 @@ impl PackWriter {
         }
 
         let Properties { message_id, correlation_id, .. } = publish.properties;
-        let same_headers = item.own_headers.as_bytes() == self.run_headers;
+        let same_headers = same(item.own_headers.as_bytes(), &self.run_headers);
         self.uniform_headers &= same_headers;
         let continues_run = same_headers
             && correlation_id.map(ShortStr::as_bytes) == self.run_correlation_id.as_deref()
@@ -201,4 +201,11 @@ impl PackWriter {
         self.body.extend_from_slice(body);
         self.items += 1;
     }
+}
+
+/// `==`, without a call to `memcmp` for empty slices: its masked load from their dangling
+/// pointers took a quarter of a packing publisher's time.
+#[inline]
+fn same(left: &[u8], right: &[u8]) -> bool {
+    left.len() == right.len() && (left.is_empty() || left == right)
 }
