@@ -58,7 +58,8 @@ use crate::{CloseReason, ConnectOptions, Error, PublishLimits};
 
 /// Channels take turns until one write holds this much. What is committed can be neither
 /// withdrawn nor overtaken, so it is only as much as makes the system call cheap.
-const WRITE_SLICE: usize = 256 << 10;
+/// Twice this overran the kernel's unsent backlog, and cost large bodies a quarter of their rate.
+const WRITE_SLICE: usize = 128 << 10;
 
 /// Where a connection stands.
 #[derive(Debug, Clone)]
