@@ -23,7 +23,7 @@ fn colour(client: Client) -> &'static str {
 /// A group of bars for each scenario. Each has a linear scale of its own, from zero.
 pub fn throughput(rows: &[Row]) -> Option<String> {
     const BAR: f64 = 13.0;
-    const CELL_HEIGHT: f64 = 104.0;
+    const CELL_HEIGHT: f64 = 118.0;
     let shown =
         |row: &&Row| row.scenario.shape.workload.measures_throughput() && !row.entries.is_empty();
     let rows: Vec<_> = rows.iter().filter(shown).collect();
