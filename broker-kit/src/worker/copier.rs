@@ -22,8 +22,8 @@ use crate::{Event, PublishError, Topology, lock, millis};
 /// A copy that takes longer than this is not just on its way: its original counts as parked.
 pub(super) const PARKED_AFTER: Duration = millis(100);
 
-/// What a parked message costs besides its bytes: its task and its place in the log.
-const PARKING_OVERHEAD: usize = 2048;
+/// What a parked message costs besides its bytes: its task, and its copy in the log.
+const PARKING_OVERHEAD: usize = 4096;
 
 pub(super) struct Copier {
     /// Has no deadlines: a copy that timed out and was sent again would multiply.
@@ -256,5 +256,20 @@ fn is_hopeless(error: &PublishError) -> bool {
             reason.code == ReplyCode::PRECONDITION_FAILED
         }
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_parked_message_is_charged_for_its_task() {
+        fn size_of_task<F>(_: fn(Copy, Message, Ticket, Step, Option<Failed>) -> F) -> usize {
+            size_of::<F>()
+        }
+        let task = size_of_task(Copy::run);
+        // The rest is for tokio's bookkeeping, the copy's headers and its entry in the log.
+        assert!(task + 1024 <= PARKING_OVERHEAD, "a task takes {task} bytes");
     }
 }
