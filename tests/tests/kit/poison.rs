@@ -1,7 +1,7 @@
 //! A message that kills the process that handles it.
 
 use broker_kit::engine::{Connection, ConsumeOptions};
-use broker_kit::{Broker, Message, Queue, Table, WorkerBuilder, millis};
+use broker_kit::{Broker, Message, Queue, Table, Worker, WorkerBuilder, millis};
 use broker_kit_tests::{eventually, soon};
 use tokio::sync::Notify;
 
@@ -128,24 +128,56 @@ async fn bounce(rig: &Rig, count: usize, times: usize) {
     }
 }
 
-#[tokio::test]
-async fn a_replica_at_full_width_blames_the_first_of_the_suspects_that_it_inherits() {
-    let rig = Rig::new().await;
+/// Has the worker that `start` gives inherit five messages that have come back `times` times.
+async fn inherit_suspects(rig: &Rig, times: usize, start: impl Future<Output = Worker>) -> Worker {
     rig.declare_worker().await;
     rig.fill(5).await;
-    bounce(&rig, 5, 7).await;
+    bounce(rig, 5, times - 1).await;
     // The replica that is about to crash holds them all, so that ours starts on an empty queue.
     let crashing = Connection::connect(&rig.rabbit.url().parse().unwrap()).await.unwrap();
     let channel = crashing.open_channel().await.unwrap();
     let _consumer = channel.consume(&rig.queue, &ConsumeOptions::new()).await.unwrap();
     rig.until_holds(&rig.queue, 0, 5).await;
-    let handled = Seen::<String>::new();
-    rig.worker().start(handled.handler()).await.unwrap();
-
+    let worker = start.await;
     crashing.abort(broker_kit::engine::Error::Closed);
+    worker
+}
+
+#[tokio::test]
+async fn a_replica_at_full_width_blames_the_first_of_the_suspects_that_it_inherits() {
+    let (rig, handled) = (Rig::new().await, Seen::<String>::new());
+    inherit_suspects(&rig, 8, async { rig.worker().start(handled.handler()).await.unwrap() }).await;
     assert_eq!(handled.until(4).await.len(), 4);
     rig.until_settled().await;
     assert_eq!(rig.take_all(&rig.dlq()).await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_worker_that_starts_on_suspects_blames_only_the_first() {
+    let (rig, handled) = (Rig::new().await, Seen::<String>::new());
+    rig.declare_worker().await;
+    rig.fill(5).await;
+    bounce(&rig, 5, 8).await;
+    let worker = rig.worker().start(handled.handler()).await.unwrap();
+    rig.until_settled().await;
+    assert_eq!((handled.all().len(), worker.stats().dead_lettered), (4, 1));
+}
+
+#[tokio::test]
+async fn a_clean_stop_does_not_bring_waiting_suspects_nearer_to_the_dlq() {
+    let (rig, gate) = (Rig::new().await, Gate::new());
+    let worker = inherit_suspects(&rig, 7, gate.guard(rig.worker())).await;
+    gate.arrived.until(1).await;
+    let open_once_released = async {
+        rig.until_holds(&rig.queue, 4, 1).await;
+        gate.open();
+    };
+    assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+
+    let handled = Seen::<String>::new();
+    let next = rig.worker().start(handled.handler()).await.unwrap();
+    rig.until_settled().await;
+    assert_eq!((handled.all().len(), next.stats().dead_lettered), (4, 0));
 }
 
 #[tokio::test]

@@ -1,6 +1,5 @@
 //! A worker's end: finishing what has begun, and giving back the rest.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use amqp_engine::{Error as AmqpError, QueueKind};
@@ -36,7 +35,9 @@ impl Intake {
                 Some(())
             })
             .await;
-            report.released = unstarted.len() as u64 + self.release(VecDeque::new());
+            let held = self.suspects.drain(..).map(|(delivery, _)| delivery);
+            unstarted.extend(held.filter_map(|delivery| worker.open_delivery(delivery)));
+            report.released = unstarted.len() as u64;
             unstarted.drain(..).for_each(|work| worker.hand_back(work));
         }
         let _ = timeout_at(deadlines.work, async {

@@ -84,6 +84,8 @@ pub(super) struct Intake {
     arrived: VecDeque<Work>,
     /// Deliveries to run alone, with their delivery counts.
     suspects: VecDeque<(Delivery, i64)>,
+    /// Whether this run of suspects has had its culprit. The rest may have come back with it.
+    has_blamed: bool,
 }
 
 impl Intake {
@@ -94,6 +96,7 @@ impl Intake {
             last_loss: None,
             arrived: VecDeque::new(),
             suspects: VecDeque::new(),
+            has_blamed: false,
         }
     }
 
@@ -181,7 +184,10 @@ impl Intake {
             self.admit(Some(first));
             if !self.suspects.is_empty() {
                 self.isolate(was_fresh, width).await?;
-            } else if width == Width::Narrow && self.worker.settings.prefetch > 1 {
+                continue;
+            }
+            self.has_blamed = false;
+            if width == Width::Narrow && self.worker.settings.prefetch > 1 {
                 self.renew(Width::Full).await?;
             }
         }

@@ -40,13 +40,17 @@ impl Intake {
         while !self.suspects.is_empty() {
             self.settle_down().await?;
             let Some((delivery, count)) = self.suspects.pop_front() else { break };
-            let is_poison = std::mem::take(&mut may_blame) && count >= POISON_AFTER;
+            let is_poison =
+                std::mem::take(&mut may_blame) && count >= POISON_AFTER && !self.has_blamed;
             // Splitting publishes, and under an alarm it is handling that has to go on.
             let can_wait = is_poison || !worker.copier.is_held_up();
             let splits = count >= SUSPECT_AFTER && !worker.retries_in_place() && can_wait;
             match worker.open_delivery(delivery) {
                 Some(Work::Pack(pack)) if splits => worker.split(*pack),
-                Some(work) if is_poison => worker.dead_letter_poison(work, count),
+                Some(work) if is_poison => {
+                    self.has_blamed = true;
+                    worker.dead_letter_poison(work, count);
+                }
                 work => self.arrived.extend(work),
             }
             worker.pool.push(&mut self.arrived);
