@@ -7,6 +7,8 @@ mod copies;
 mod flow;
 mod handlers;
 mod health;
+#[cfg(target_os = "linux")]
+mod names;
 mod ordering;
 mod packing;
 mod poison;
