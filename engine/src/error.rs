@@ -66,6 +66,9 @@ pub enum Error {
     /// This side closed the channel or the connection.
     #[error("closed by the application")]
     Closed,
+    /// The caller [took the publish back](crate::Confirm::withdraw).
+    #[error("withdrawn by the application")]
+    Withdrawn,
     /// A deadline passed; the text says of what.
     #[error("timed out {0}")]
     Timeout(&'static str),

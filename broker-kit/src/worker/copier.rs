@@ -1,15 +1,16 @@
 //! Moving a failed message to a delay queue or the DLQ: the original is acked only once its copy
 //! is confirmed and routed.
 
-use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
-use amqp_engine::{Message, Publish, PublishLimits, PublishLog, Refusal, ReplyCode, Settlement};
+use amqp_engine::{
+    Confirm, Message, Publish, PublishLimits, PublishLog, Refusal, ReplyCode, Settlement,
+};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::sleep;
 
 use super::history::{Failed, copy_properties};
 use super::layout::Step;
@@ -19,7 +20,7 @@ use crate::backoff::Backoff;
 use crate::publisher::keep_attached;
 use crate::{Event, PublishError, Topology, lock, millis};
 
-/// A copy that takes longer than this is not just on its way: its original counts as parked.
+/// When copies stand still for this long, or one is refused, their originals count as parked.
 pub(super) const PARKED_AFTER: Duration = millis(100);
 
 /// What a parked message costs besides its bytes: its task, and its copy in the log.
@@ -31,9 +32,9 @@ pub(super) struct Copier {
     channel_opened: Once,
     tasks: Mutex<JoinSet<()>>,
     waiting: watch::Sender<usize>,
-    /// What the waiting originals weigh, overdue yet or not.
+    /// What the waiting originals weigh, parked yet or not.
     bytes: AtomicUsize,
-    /// How many of them have overdue copies.
+    /// How many of them are parked.
     parked: watch::Sender<usize>,
     /// After a refusal, one copy at a time tries again, for the ladder and for the DLQ.
     gates: [tokio::sync::Mutex<()>; 2],
@@ -70,13 +71,34 @@ impl Copier {
         self.parked.subscribe()
     }
 
-    /// Whether a copy is overdue.
+    /// Whether any original is parked.
     pub(super) fn is_held_up(&self) -> bool {
         *self.parked.borrow() > 0
     }
 
     pub(super) async fn drained(&self) {
         let _ = self.waiting.subscribe().wait_for(|waiting| *waiting == 0).await;
+    }
+
+    async fn send(&self, copy: &Publish<'_>) -> Result<(), PublishError> {
+        let mut appended = Withdrawing(None);
+        appended.0.insert(self.log.append(copy).await?).await
+    }
+
+    /// Waits until the oldest copy has had no answer for a while. Copies that only queue behind a
+    /// busy broker must keep their prefetch, or the worker would take in ever more to fail.
+    async fn standstill(&self) {
+        let oldest = || {
+            let stats = self.log.stats();
+            stats.accepted - stats.in_flight as u64
+        };
+        loop {
+            let before = oldest();
+            sleep(PARKED_AFTER).await;
+            if oldest() == before {
+                return;
+            }
+        }
     }
 
     /// Gives up on the copies that are left. The broker redelivers their originals.
@@ -166,30 +188,79 @@ impl Copy {
     }
 
     async fn run(mut self, message: Message, ticket: Ticket, step: Step, failed: Option<Failed>) {
-        let worker = self.worker.clone();
-        let settlement = {
-            let mut sending = pin!(send_until_taken(&worker, &message, &ticket, step, failed));
-            match timeout(PARKED_AFTER, &mut sending).await {
-                Ok(settlement) => settlement,
-                Err(_overdue) => {
-                    self.park();
-                    sending.await
-                }
-            }
+        // Once the channel is gone, the broker redelivers the original, and a copy would only
+        // repeat it.
+        let settlement = tokio::select! {
+            biased;
+            () = ticket.lost() => Settlement::Release,
+            settlement = self.send_until_taken(&message, step, failed) => settlement,
         };
+        let counters = &self.worker.counters;
         match (settlement, step) {
-            (Settlement::Ack, Step::Retry(_)) => count(&worker.counters.retried),
+            (Settlement::Ack, Step::Retry(_)) => count(&counters.retried),
             (Settlement::Ack, Step::Dead) | (Settlement::Discard, _) => {
-                count(&worker.counters.dead_lettered)
+                count(&counters.dead_lettered)
             }
             _ => {}
         }
         ticket.settle(settlement);
     }
 
+    /// Says how to settle the original.
+    async fn send_until_taken(
+        &mut self,
+        message: &Message,
+        step: Step,
+        failed: Option<Failed>,
+    ) -> Settlement {
+        let worker = self.worker.clone();
+        let (layout, copier) = (&worker.origin.layout, &worker.copier);
+        let (routing_key, headers) = layout.copy_of(message, step, failed.as_ref());
+        let exchange = layout.exchange().unwrap_or_default();
+        let copy = Publish::new(exchange, &routing_key, message.body())
+            .properties(copy_properties(message.properties(), &headers));
+
+        let mut gate = None;
+        let mut backoff = Backoff::default();
+        loop {
+            let park_at_standstill = async {
+                copier.standstill().await;
+                self.park();
+                std::future::pending().await
+            };
+            let sent = tokio::select! {
+                biased;
+                sent = copier.send(&copy) => sent,
+                sent = park_at_standstill => sent,
+            };
+            let Err(error) = sent else { return Settlement::Ack };
+            let (queue, id) = (layout.queue(), copy.properties.message_id);
+            if is_hopeless(&error) {
+                tracing::warn!(queue, ?id, %error, "cannot copy a failed message, so it is rejected into the DLQ");
+                return Settlement::Discard;
+            }
+            self.park();
+            if gate.is_none() {
+                // Whoever held the gate before may have mended what was wrong.
+                gate = Some(copier.gates[usize::from(step == Step::Dead)].lock().await);
+                continue;
+            }
+            tracing::warn!(queue, ?id, %error, "cannot copy a failed message yet, and keeps the original");
+            // Boxed, since every parked message would carry the room for it.
+            Box::pin(async {
+                backoff.wait().await;
+                if !matches!(error, PublishError::Refused(Refusal::Nacked)) {
+                    worker.repair().await;
+                }
+            })
+            .await;
+        }
+    }
+
     fn park(&mut self) {
-        self.parked = true;
-        self.worker.copier.parked.send_modify(|parked| *parked += 1);
+        if !std::mem::replace(&mut self.parked, true) {
+            self.worker.copier.parked.send_modify(|parked| *parked += 1);
+        }
     }
 }
 
@@ -209,43 +280,13 @@ impl Drop for Copy {
     }
 }
 
-/// Says how to settle the original.
-async fn send_until_taken(
-    worker: &Shared,
-    message: &Message,
-    ticket: &Ticket,
-    step: Step,
-    failed: Option<Failed>,
-) -> Settlement {
-    let (layout, copier) = (&worker.origin.layout, &worker.copier);
-    let (routing_key, headers) = layout.copy_of(message, step, failed.as_ref());
-    let copy = Publish::new(layout.exchange().unwrap_or_default(), &routing_key, message.body())
-        .properties(copy_properties(message.properties(), &headers));
+/// A copy in the log, which is not sent once nobody waits for it.
+struct Withdrawing(Option<Confirm>);
 
-    let mut gate = None;
-    let mut backoff = Backoff::default();
-    // Once the channel is gone, the broker redelivers the original, and a copy would only repeat it.
-    while ticket.is_live() {
-        let Err(error) = async { copier.log.append(&copy).await?.await }.await else {
-            return Settlement::Ack;
-        };
-        let (queue, id) = (layout.queue(), copy.properties.message_id);
-        if is_hopeless(&error) {
-            tracing::warn!(queue, ?id, %error, "cannot copy a failed message, so it is rejected into the DLQ");
-            return Settlement::Discard;
-        }
-        if gate.is_none() {
-            // Whoever held the gate before may have mended what was wrong.
-            gate = Some(copier.gates[usize::from(step == Step::Dead)].lock().await);
-            continue;
-        }
-        tracing::warn!(queue, ?id, %error, "cannot copy a failed message yet, and keeps the original");
-        backoff.wait().await;
-        if !matches!(error, PublishError::Refused(Refusal::Nacked)) {
-            worker.repair().await;
-        }
+impl Drop for Withdrawing {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(Confirm::withdraw);
     }
-    Settlement::Release
 }
 
 /// Whether it is the message itself that cannot be sent: its headers or its body are too large.

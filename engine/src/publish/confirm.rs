@@ -9,10 +9,14 @@ use super::{PublishError, PublishLog};
 use crate::wakes::remember;
 use crate::{Error, lock};
 
+const COLLECTED_TWICE: PublishError =
+    PublishError::Unknown(Error::Misuse("the confirm was awaited a second time"));
+
 /// Resolves once the broker has taken responsibility for the message, or it is known not to have.
 ///
-/// Dropping it does not withdraw the message; if that then fails, the failure is logged and
-/// counted. On a channel without confirms, `Ok` only says that the message went to the socket.
+/// Dropping it does not [withdraw](Self::withdraw) the message; if that then fails, the failure is
+/// logged and counted. On a channel without confirms, `Ok` only says that the message went to the
+/// socket.
 #[derive(Debug)]
 #[must_use = "await it to learn whether the broker has the message"]
 pub struct Confirm {
@@ -38,6 +42,17 @@ impl Confirm {
         }
     }
 
+    /// Ends the message now, as its deadline would: it is not sent, or sent again, from here on.
+    /// Gives its outcome, which it may have had already.
+    pub fn withdraw(mut self) -> Result<(), PublishError> {
+        let log = self.log.take().ok_or(COLLECTED_TWICE)?;
+        let failure = log.give_up(|ring, wakes| {
+            ring.give_up(self.id, Error::Withdrawn, wakes);
+            ring.failures.remove(&self.id)
+        });
+        failure.map_or(Ok(()), Err)
+    }
+
     #[inline]
     fn is_known_confirmed(&self, log: &PublishLog) -> bool {
         self.id < log.0.confirmed_below.load(Ordering::Acquire)
@@ -49,10 +64,7 @@ impl Future for Confirm {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Some(log) = &self.log else {
-            let misuse = Error::Misuse("the confirm was awaited a second time");
-            return Poll::Ready(Err(PublishError::Unknown(misuse)));
-        };
+        let log = self.log.as_ref().ok_or(COLLECTED_TWICE)?;
         let mut failure = None;
         if !self.is_known_confirmed(log) {
             let mut ring = lock(&log.0.ring);

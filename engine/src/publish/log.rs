@@ -163,7 +163,7 @@ impl PublishLog {
 
     /// Ends messages behind the channel's back, and then gives it a turn: its close, a call or
     /// the next suspect may have been waiting for them.
-    fn give_up<T>(&self, change: impl FnOnce(&mut Ring, &mut Wakes) -> T) -> T {
+    pub(super) fn give_up<T>(&self, change: impl FnOnce(&mut Ring, &mut Wakes) -> T) -> T {
         let (result, bell) = self.update_and_wake(|ring, wakes| {
             let failed = ring.stats.failed;
             let result = change(ring, wakes);

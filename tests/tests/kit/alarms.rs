@@ -130,3 +130,34 @@ async fn shutdown_keeps_its_deadline_under_an_alarm_and_the_healthy_acks_stick()
     assert_matches!(soon(unwritten).await, Err(PublishError::NotSent(_)));
     rig.until_holds(&rig.queue, 5, 0).await;
 }
+
+#[tokio::test]
+async fn a_parked_copy_is_withdrawn_when_its_original_goes_back_to_the_broker() {
+    let solo = Solo::take().await;
+    let rig = solo.rig(|builder| builder).await;
+    let mut events = rig.broker.events();
+    rig.declare_worker().await;
+    rig.fill(21).await;
+    solo.raise_alarm();
+    // The first copy alone is written, and makes the broker say that it is blocked.
+    let (blocked, is_blocked) = tokio::sync::watch::channel(false);
+    let handler = move |message: Message| async move {
+        if body(&message) != "0" {
+            is_blocked.clone().wait_for(|blocked| *blocked).await?;
+        }
+        fail_for_good(message).await
+    };
+    let worker = rig.worker().start(handler).await.unwrap();
+    event(&mut events, |event| matches!(event, Event::Blocked { role: Role::Retry, .. })).await;
+    blocked.send_replace(true);
+    eventually("all are parked", async || worker.stats().parked == 21).await;
+
+    rig.rabbit.close_connections_named(&format!("{} (consume)", rig.queue));
+    let is_parked_again = async || (worker.stats().consumed, worker.stats().parked) == (42, 21);
+    eventually("each is parked once", is_parked_again).await;
+    solo.clear_alarm();
+    rig.until_settled().await;
+    let mut dead = rig.take_bodies(&rig.dlq()).await;
+    dead.retain(|body| body != "0");
+    assert_eq!(dead.len(), 20);
+}

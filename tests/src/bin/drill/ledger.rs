@@ -19,8 +19,9 @@ pub struct Ledger {
     pub damaged: u64,
     pub crashes: u32,
     pub stalls: u32,
-    /// The latest report of a service's live heap, in MiB.
+    /// The latest report of a service's live heap, and the highest, in MiB.
     pub heap: f64,
+    pub peak_heap: f64,
     pub disconnects: Vec<Time>,
     poison: Option<Id>,
     deletions: Vec<Deletion>,
@@ -102,7 +103,10 @@ impl Ledger {
                 self.crashes += 1;
                 self.poison = Some(stamp.id);
             }
-            Kind::Heap => self.heap = f64::from(stamp.id.number) / 1024.0,
+            Kind::Heap => {
+                self.heap = f64::from(stamp.id.number) / 1024.0;
+                self.peak_heap = self.peak_heap.max(self.heap);
+            }
             Kind::Stalled => self.stalls += 1,
             Kind::Damaged => self.damaged += 1,
             Kind::Ready => self.lives[life as usize].is_ready = true,

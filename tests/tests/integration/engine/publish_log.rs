@@ -186,3 +186,25 @@ async fn a_log_has_one_channel_and_a_channel_one_log() {
     let own = script.channel.try_publish(&Publish::new("", "q", ""));
     assert_matches!(own, Err(PublishError::NotSent(Error::Misuse(_))));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_withdrawn_message_is_not_sent_again_or_at_all() {
+    let (log, mut first) = (new_log(), Script::start().await);
+    first.channel.attach(&log).unwrap();
+    let (confirmed, written) = (append(&log, b"confirmed"), append(&log, b"written"));
+    first.peer.expect_publish(1).await;
+    first.peer.expect_publish(1).await;
+    first.peer.send(1, ack(1)).await;
+    lose(first).await;
+    let (unwritten, kept) = (append(&log, b"unwritten"), append(&log, b"kept"));
+
+    assert_matches!(unwritten.withdraw(), Err(PublishError::NotSent(Error::Withdrawn)));
+    assert_matches!(written.withdraw(), Err(PublishError::Unknown(Error::Withdrawn)));
+    confirmed.withdraw().unwrap();
+    let mut second = Script::start().await;
+    second.channel.attach(&log).unwrap();
+    assert!(second.peer.expect_publish(1).await.body == b"kept"[..]);
+    second.peer.send(1, ack(1)).await;
+    soon(kept).await.unwrap();
+    assert_eq!((log.stats().in_flight, log.stats().failed_unobserved), (0, 0));
+}

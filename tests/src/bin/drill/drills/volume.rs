@@ -95,10 +95,11 @@ pub fn ten_million(run: &mut Run) -> Result<()> {
     catch_up(run, before + 5 * fifth * BURST, BURST)?;
 
     let (peak, took, stalls) = (service.peak_memory()?, now() - began, run.books.ledger().stalls);
+    let peak_heap = run.books.ledger().peak_heap;
     run.report.require(heap[4] <= heap[0] + FLAT, "memory grew");
     run.report.require(peak <= LIMITS + ALLOWANCE, "the service outgrew its limits");
     run.report.notes.push(format!(
-        "heap by fifth {heap:.1?} MiB, resident peak {peak:.0} MiB; {stalls} stalls; {took:.0?}"
+        "heap by fifth {heap:.1?} MiB, its peak {peak_heap:.0}, resident peak {peak:.0}; {stalls} stalls; {took:.0?}"
     ));
     run.finish(service)
 }
