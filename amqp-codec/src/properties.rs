@@ -140,6 +140,7 @@ properties! {
 
 impl<'a> Properties<'a> {
     /// Whether these encoded properties have a `content_encoding`, by their flags alone.
+    #[doc(hidden)] // A shortcut for the engine.
     #[inline]
     pub fn announces_content_encoding(mut encoded: &[u8]) -> bool {
         u16::read(&mut encoded).is_ok_and(|flags| flags & 0x4000 != 0)

@@ -31,8 +31,6 @@
 //!   at once if the socket is idle, with no flush timer on publishes.
 //! - Handles keep what they need alive. Dropping the last one closes it cleanly in the
 //!   background; call `close` to wait for that before the program ends.
-//!
-//! The protocol itself lives in [`machine`], which has no socket, clock or runtime.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
@@ -41,6 +39,8 @@ mod buffers;
 mod client;
 mod driver;
 mod error;
+// Public for the simulation, the fuzz targets and the benches, and no part of the promised API.
+#[doc(hidden)]
 pub mod machine;
 mod message;
 mod options;
@@ -60,7 +60,7 @@ pub use rustls;
 
 pub use client::{Acker, Channel, Connection, Consumer, Delivery};
 pub use error::{CloseReason, Error};
-pub use machine::{ChannelMode, ConsumeOptions, Prefetch, QueueInfo, Settlement, Status};
+pub use machine::{ChannelMode, ConsumeOptions, Prefetch, QueueInfo, Settlement, Status, Tuning};
 pub use message::Message;
 pub use options::{ConnectOptions, Credentials, Heartbeat, Tls};
 pub use publish::{

@@ -38,6 +38,7 @@ impl Message {
 
     /// A message with this one's route and other content. Its route and properties are split off
     /// `arena`, so that many messages can share one allocation.
+    #[doc(hidden)] // For the kit's packs and compressed bodies.
     pub fn with_content(
         &self,
         properties: &Properties<'_>,
@@ -68,6 +69,7 @@ impl Message {
     }
 
     /// Whether it has a `content_encoding`, without the cost of reading the properties.
+    #[doc(hidden)] // For the kit, which asks it of every delivery.
     #[inline]
     pub fn has_content_encoding(&self) -> bool {
         Properties::announces_content_encoding(&self.head[self.properties_at as usize..])

@@ -247,6 +247,7 @@ impl Channel {
     /// `close` for the end.
     ///
     /// A quorum queue that is more than 32 acks behind loses the rest, and redelivers.
+    #[doc(hidden)] // For the kit's ordered workers.
     pub fn hand_over(&self) {
         self.request(|machine, key| machine.hand_over_channel(key, crate::now()));
     }

@@ -8,8 +8,8 @@
 //! 3. When the last [`Transmit`] is written, fill it again with [`Machine::poll_transmit`].
 //! 4. Run the [`Wakes`], outside any lock.
 //!
-//! The methods that take a [`ChannelKey`] are the application's side. Most programs want
-//! [`Connection`](crate::Connection) instead, which wraps all of this.
+//! The methods that take a [`ChannelKey`] are the application's side.
+//! [`Connection`](crate::Connection) wraps all of this.
 
 mod acks;
 mod barrier;
@@ -49,7 +49,8 @@ use self::heartbeat::Pulse;
 pub use self::inbox::{ConsumeOptions, Prefetch, Received};
 use self::intake::Intake;
 use self::pacing::Pacing;
-pub use self::reader::{Command, MAX_BODY_SIZE, MAX_FRAME_SIZE, Reader};
+use self::reader::MAX_FRAME_SIZE;
+pub use self::reader::{Command, Reader};
 pub use self::requests::OpeningChannel;
 pub use self::transmit::Transmit;
 use crate::wakes::Doorbell;

@@ -12,10 +12,10 @@ use crate::{Error, Message};
 
 /// The largest frame payload accepted. RabbitMQ does not hold the header frames that it sends
 /// to `frame_max`, and dead-lettering grows them.
-pub const MAX_FRAME_SIZE: u32 = 16 << 20;
+pub(super) const MAX_FRAME_SIZE: u32 = 16 << 20;
 
 /// The largest body accepted, which is the most that RabbitMQ can be configured to carry.
-pub const MAX_BODY_SIZE: u64 = 512 << 20;
+const MAX_BODY_SIZE: u64 = 512 << 20;
 
 /// The most that all half-received messages of a connection may announce together.
 const MAX_ASSEMBLING: usize = 1 << 30;

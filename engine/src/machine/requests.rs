@@ -145,7 +145,7 @@ impl Machine {
     }
 
     /// Closes a channel with its consumers still subscribed.
-    pub fn hand_over_channel(&mut self, key: ChannelKey, now: Instant) {
+    pub(crate) fn hand_over_channel(&mut self, key: ChannelKey, now: Instant) {
         if let Some(channel) = self.channels.get(key) {
             channel.leave_consumers_to_the_close();
         }
