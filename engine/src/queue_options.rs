@@ -101,6 +101,7 @@ impl Overflow {
 
 /// Which messages a headers exchange routes along a binding.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum HeaderMatch {
     /// Those that have every one of these headers, with the same value.
     All(Table),

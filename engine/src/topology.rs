@@ -73,6 +73,7 @@ impl Exchange {
 
 /// How an exchange routes.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ExchangeKind {
     /// See [`Exchange::direct`].
     Direct,
@@ -160,6 +161,7 @@ impl Queue {
 
 /// A queue's type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum QueueKind {
     /// See [`Queue::quorum`].
     Quorum,
@@ -182,6 +184,7 @@ impl QueueKind {
 
 /// How long a queue lives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Lifetime {
     /// Until it is deleted.
     Durable,
@@ -253,6 +256,7 @@ pub enum Destination {
 /// When a delete may go ahead. On a quorum queue, RabbitMQ answers any but `Always` by closing
 /// the connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum DeleteCondition {
     /// Whatever it holds.
     Always,

@@ -6,7 +6,8 @@ macro_rules! methods {
     ($($class:literal $id:literal $label:literal $name:ident $(<$a:lifetime>)? { $($fields:tt)* })*) => {
         /// Any method.
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-        pub enum Method<'a> {
+        #[non_exhaustive]
+pub enum Method<'a> {
             $(#[doc = concat!("`", $label, "`")] $name($name $(<$a>)?),)*
         }
 

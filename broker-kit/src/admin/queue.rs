@@ -32,6 +32,7 @@ pub struct QueueStatus {
 
 /// What a queue is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum QueueRole {
     /// Workers consume it.
     Work,
@@ -39,6 +40,17 @@ pub enum QueueRole {
     Delay,
     /// It keeps the messages that failed for good.
     DeadLetter,
+}
+
+impl QueueRole {
+    /// Its name in reports: `work`, `delay` or `dlq`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Work => "work",
+            Self::Delay => "delay",
+            Self::DeadLetter => "dlq",
+        }
+    }
 }
 
 impl QueueAdmin {

@@ -18,6 +18,7 @@ const BACKLOG: usize = 256;
 #[non_exhaustive]
 pub enum Event {
     /// A connection opened.
+    #[non_exhaustive]
     Connected {
         /// Which one.
         role: Role,
@@ -25,6 +26,7 @@ pub enum Event {
         node: String,
     },
     /// A connection ended.
+    #[non_exhaustive]
     Disconnected {
         /// Which one.
         role: Role,
@@ -32,6 +34,7 @@ pub enum Event {
         cause: amqp_engine::Error,
     },
     /// One attempt to connect failed; more follow.
+    #[non_exhaustive]
     ConnectFailed {
         /// Which connection.
         role: Role,
@@ -39,6 +42,7 @@ pub enum Event {
         cause: Error,
     },
     /// The broker has an alarm, and takes no publishes.
+    #[non_exhaustive]
     Blocked {
         /// Which connection.
         role: Role,
@@ -56,6 +60,7 @@ pub enum Event {
         queue: String,
     },
     /// A worker lost its consumer.
+    #[non_exhaustive]
     ConsumerLost {
         /// Its queue.
         queue: String,
@@ -63,6 +68,7 @@ pub enum Event {
         cause: amqp_engine::Error,
     },
     /// One attempt to restore something failed; more follow.
+    #[non_exhaustive]
     RecoveryFailed {
         /// The publisher, worker, topology or credentials.
         what: String,
@@ -71,21 +77,25 @@ pub enum Event {
     },
     /// A worker holds all the failed messages that it may, waiting for their retry copies to be
     /// taken, and gets no new ones.
+    #[non_exhaustive]
     WorkerStalled {
         /// Its queue.
         queue: String,
     },
     /// A stalled worker goes on.
+    #[non_exhaustive]
     WorkerResumed {
         /// Its queue.
         queue: String,
     },
     /// Middleware, such as a circuit breaker, has a worker take nothing but probes.
+    #[non_exhaustive]
     WorkerPaused {
         /// Its queue.
         queue: String,
     },
     /// A paused worker goes on.
+    #[non_exhaustive]
     WorkerUnpaused {
         /// Its queue.
         queue: String,

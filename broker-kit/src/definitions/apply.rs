@@ -14,6 +14,7 @@ use crate::{Broker, Error};
 
 /// Which of a file's virtual hosts [`Definitions::apply`] changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scope {
     /// Only the one that the broker handle is connected to. A file that names none goes there.
     Connected,

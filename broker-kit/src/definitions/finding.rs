@@ -29,6 +29,7 @@ impl fmt::Display for Finding {
 
 /// How much a [`Finding`] matters. Errors sort first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Severity {
     /// Messages can be lost, or the check cannot tell.
     Error,

@@ -165,6 +165,7 @@ impl fmt::Debug for PublisherBuilder {
 
 /// What a publish does when its publisher is at a limit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum WhenFull {
     /// Waits for room, until its deadline.
     Wait,

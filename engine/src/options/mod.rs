@@ -119,6 +119,7 @@ impl fmt::Debug for Credentials {
 
 /// How often each side proves that it is alive. Two silent intervals end the connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Heartbeat {
     /// At this interval, rounded up to seconds, or at the broker's if that is shorter.
     Every(Duration),

@@ -86,11 +86,7 @@ fn show(global: &Global, queues: &[QueueStatus]) -> io::Result<()> {
             }
             None => format!("\n{:width$}  {:>10}", Safe(name), "missing"),
         };
-        let role = match role {
-            QueueRole::Work => "work",
-            QueueRole::Delay => "delay",
-            QueueRole::DeadLetter => "dlq",
-        };
+        let role = role.as_str();
         json.push(json!({ "name": name, "role": role, "ready": ready, "consumers": consumers }));
     }
     output::report(global, &json!({ "queues": json }), text)

@@ -29,6 +29,7 @@ use crate::{Error, Message, PublishLog};
 
 /// What the broker promises for a channel's publishes. It is fixed when the channel opens.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ChannelMode {
     /// Each publish is confirmed or refused.
     #[default]
