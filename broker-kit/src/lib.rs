@@ -69,9 +69,13 @@ mod worker;
 pub use amqp_engine as engine;
 pub use amqp_engine::{
     Array, Binding, Bytes, ConnectOptions, Credentials, Exchange, ExchangeKind, HeaderMatch,
-    Heartbeat, Overflow, Properties, PublishError, PublishStats, Queue, Refusal, ShortStr, Table,
-    Tls, Value,
+    Heartbeat, Overflow, Properties, PublishError, PublishStats, Queue, QueueInfo, QueueKind,
+    Refusal, ShortStr, Table, Tls, Value,
 };
+/// The version of `axum` that [`Probes::router`] is for.
+#[cfg(feature = "axum")]
+pub use axum;
+/// The version of `object_store` that a [`ClaimCheck`] takes.
 #[cfg(feature = "claim-check")]
 pub use object_store;
 /// The version of `redis` that the kit uses.

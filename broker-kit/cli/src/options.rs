@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use broker_kit::admin::{AdminError, QueueAdmin};
-use broker_kit::engine::QueueKind;
-use broker_kit::{Broker, BrokerBuilder, Rabbitkit, secs};
+use broker_kit::{Broker, BrokerBuilder, QueueKind, Rabbitkit, secs};
 use tokio::fs::File;
 use tokio::io::AsyncRead;
 use tokio::sync::Notify;

@@ -62,8 +62,9 @@ impl QueueAdmin {
 
     /// Names the worker's [ladder](crate::WorkerBuilder::retry), which [`status`](Self::status)
     /// needs to find the delay queues.
-    pub fn retry(self, delays: &[Duration]) -> Result<Self, AdminError> {
-        Ok(Self { layout: Layout::new(self.layout.work_queue().clone(), delays)?, ..self })
+    pub fn retry(self, delays: impl IntoIterator<Item = Duration>) -> Result<Self, AdminError> {
+        let ladder = Vec::from_iter(delays);
+        Ok(Self { layout: Layout::new(self.layout.work_queue().clone(), &ladder)?, ..self })
     }
 
     /// Reads a DLQ even if it has a delivery limit, for when a policy lifts that. Otherwise each

@@ -42,8 +42,9 @@ pub use self::handler::{Context, Plain};
 pub use self::publisher::{Publisher, PublisherBuilder, Receipt};
 use self::runtime::Runtime;
 pub use self::worker::{Worker, WorkerBuilder};
-use crate::engine::QueueInfo;
-use crate::{BrokerBuilder, Error, Exchange, Health, ShutdownReport, Topology, WorkQueue};
+use crate::{
+    BrokerBuilder, Error, Exchange, Health, QueueInfo, ShutdownReport, Topology, WorkQueue,
+};
 
 /// A blocking [`Broker`](crate::Broker). Clones share it.
 ///

@@ -36,9 +36,15 @@ impl From<Queue> for StreamQueue {
     }
 }
 
+impl From<String> for StreamQueue {
+    fn from(name: String) -> Self {
+        Self(Queue::stream(name))
+    }
+}
+
 impl From<&str> for StreamQueue {
     fn from(name: &str) -> Self {
-        Self(Queue::stream(name))
+        name.to_owned().into()
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use amqp_engine::{Message, Publish};
 use serde::de::DeserializeOwned;
 
-use crate::{PublishError, Receipt, lock};
+use crate::{BoxError, PublishError, Receipt, lock};
 
 /// A message as the broker would have got it: its route, properties and body.
 #[derive(Debug, Clone)]
@@ -15,8 +15,8 @@ pub struct Published(Message);
 
 impl Published {
     /// The body, read as JSON.
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, serde_json::Error> {
-        serde_json::from_slice(self.body())
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, BoxError> {
+        Ok(serde_json::from_slice(self.body())?)
     }
 }
 

@@ -120,7 +120,7 @@ async fn an_outage_shows_in_health_and_loses_nothing_before_the_first_record() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_shutdown_ends_it() {
     let (broker, exchange) = (connect().await, Exchange::topic(unique("events")));
-    let reader = broker.stream(&unique("stream")).bind(exchange.clone(), "#");
+    let reader = broker.stream(unique("stream")).bind(exchange.clone(), "#");
     let mut reader = reader.start(Start::First).await.unwrap();
     publish(&broker.publisher(exchange).await.unwrap(), "key", 0..10).await;
     assert_eq!(next(&mut reader).await.0, 0);

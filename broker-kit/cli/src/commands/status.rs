@@ -30,7 +30,7 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     let broker = global.connect().await?;
     let mut admin = arguments.target.admin(&broker)?;
     if let Some(Ladder(delays)) = &arguments.retry {
-        admin = admin.retry(delays)?;
+        admin = admin.retry(delays.iter().copied())?;
     }
     let queues = admin.status().await?;
     show(global, &queues)?;

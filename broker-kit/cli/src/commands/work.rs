@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use broker_kit::admin::{Program, exchange_exists};
-use broker_kit::engine::QueueKind;
-use broker_kit::{Binding, Exchange, Message, Queue, Rabbitkit, Topology, Value, WorkQueue, secs};
+use broker_kit::{
+    Binding, Exchange, Message, Queue, QueueKind, Rabbitkit, Topology, Value, WorkQueue, secs,
+};
 use serde_json::json;
 use tracing_subscriber::filter::LevelFilter;
 
