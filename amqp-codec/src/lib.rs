@@ -25,7 +25,7 @@
 //! | tables and arrays inside one another | [`MAX_NESTING`] levels when built or validated; reading on demand does not recurse |
 
 #![forbid(unsafe_code)]
-#![warn(missing_docs)]
+#![warn(missing_debug_implementations, missing_docs, unnameable_types, unreachable_pub)]
 
 mod error;
 mod frame;

@@ -31,7 +31,7 @@
 //! is re-exported as [`engine`].
 
 #![forbid(unsafe_code)]
-#![warn(missing_docs)]
+#![warn(missing_debug_implementations, missing_docs, unnameable_types, unreachable_pub)]
 
 #[cfg(feature = "admin")]
 pub mod admin;

@@ -33,7 +33,7 @@
 //!   background; call `close` to wait for that before the program ends.
 
 #![forbid(unsafe_code)]
-#![warn(missing_docs)]
+#![warn(missing_debug_implementations, missing_docs, unnameable_types, unreachable_pub)]
 
 mod buffers;
 mod client;

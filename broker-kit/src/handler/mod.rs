@@ -14,6 +14,7 @@ pub use failure::{Classify, Failure, FailureKind};
 pub use message::Message;
 pub(crate) use message::{Clock, Origin};
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use crate::middleware::Service;
@@ -88,6 +89,12 @@ impl<H, Arguments, S> Endpoint<H, Arguments, S> {
 impl<H: Clone, Arguments, S: Clone> Clone for Endpoint<H, Arguments, S> {
     fn clone(&self) -> Self {
         Self::new(self.handler.clone(), self.state.clone())
+    }
+}
+
+impl<H, Arguments, S> fmt::Debug for Endpoint<H, Arguments, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").finish_non_exhaustive()
     }
 }
 

@@ -1,5 +1,6 @@
 //! The answering side.
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use super::FAILURE_HEADER;
@@ -18,6 +19,12 @@ impl<H, T> Replying<H, T> {
 impl<H: Clone, T> Clone for Replying<H, T> {
     fn clone(&self) -> Self {
         Self::new(self.0.clone())
+    }
+}
+
+impl<H, T> fmt::Debug for Replying<H, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replying").finish_non_exhaustive()
     }
 }
 
