@@ -90,6 +90,12 @@ impl Error {
     }
 }
 
+/// The name in the broker's `inequivalent arg 'NAME' for ...`, which refuses a differing declaration.
+#[cfg(any(feature = "admin", feature = "definitions"))]
+pub(crate) fn inequivalent_argument(refusal: &str) -> Option<&str> {
+    Some(refusal.split_once("inequivalent arg '")?.1.split_once('\'')?.0)
+}
+
 /// Refuses a count or a duration of zero.
 pub(crate) fn require_positive<T: Default + PartialEq>(
     setting: &'static str,

@@ -8,15 +8,13 @@
 use amqp_engine::{Queue, ReplyCode, Value};
 
 use super::{AdminError, QueueAdmin, spare_channel};
-use crate::worker::dead_letter_queue;
+use crate::error::inequivalent_argument;
+use crate::worker::{HARMLESS_DELIVERY_LIMIT, dead_letter_queue};
 
 const LIMIT: &str = "x-delivery-limit";
 
 /// What RabbitMQ 4 gives a quorum queue that names no limit.
 const DEFAULT_LIMIT: i64 = 20;
-
-/// Nobody reads a queue this often.
-const OUT_OF_REACH: i64 = 1_000_000;
 
 /// More than the arguments that RabbitMQ compares.
 const MAX_TRIES: usize = 24;
@@ -45,7 +43,7 @@ pub(super) async fn require_none(admin: &QueueAdmin) -> Result<(), AdminError> {
             (limit, _) => limit.unwrap_or(DEFAULT_LIMIT).max(0),
         };
     match limit {
-        OUT_OF_REACH.. => Ok(()),
+        HARMLESS_DELIVERY_LIMIT.. => Ok(()),
         _ => Err(AdminError::DeliveryLimit { queue: guess.name, limit }),
     }
 }
@@ -70,7 +68,7 @@ enum Lesson {
 
 /// Learns from `inequivalent arg 'NAME' for queue ...: received ... but current is VALUE`.
 fn correct(guess: &mut Queue, refusal: &str) -> Option<Lesson> {
-    let name = refusal.split_once("inequivalent arg '")?.1.split_once('\'')?.0;
+    let name = inequivalent_argument(refusal)?;
     if matches!(name, "durable" | "auto_delete") {
         return Some(Lesson::Classic);
     }

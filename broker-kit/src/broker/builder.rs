@@ -138,7 +138,7 @@ impl BrokerBuilder {
     pub(crate) fn offline(self, recorder: Arc<crate::testing::Recorder>) -> Broker {
         let mut core = self.into_core(Vec::new(), secs(1));
         core.recorder = Some(recorder);
-        [&*core.consuming, &core.publishing, &core.retrying].into_iter().for_each(Link::abandon);
+        core.links().into_iter().for_each(Link::abandon);
         Broker(Arc::new(core))
     }
 

@@ -13,8 +13,8 @@ impl Broker {
     /// can still ask when the runtime is stuck.
     pub fn health(&self) -> Health {
         let core = &self.0;
-        let links = [&*core.consuming, &core.publishing, &core.retrying];
-        let mut problems: Vec<_> = links.into_iter().filter_map(|link| link.problem()).collect();
+        let mut problems: Vec<_> =
+            core.links().into_iter().filter_map(|link| link.problem()).collect();
         if !matches!(*core.phase.borrow(), Phase::Running) {
             problems.push(Problem::Draining);
         }

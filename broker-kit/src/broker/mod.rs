@@ -122,8 +122,7 @@ impl Broker {
 
     /// Declares `topology` and keeps no record of it, so that what expires or is deleted stays gone.
     pub async fn declare_once(&self, topology: Topology) -> Result<Vec<QueueInfo>, Error> {
-        let apply = |connection| declare_on(connection, &topology);
-        Ok(self.0.consuming.establish(apply).await?.1)
+        self.0.declare_once(&topology).await
     }
 
     /// What happens to the connections and consumers from now on. Each event is also logged.
@@ -139,6 +138,16 @@ impl fmt::Debug for Broker {
 }
 
 impl Core {
+    pub(crate) async fn declare_once(&self, topology: &Topology) -> Result<Vec<QueueInfo>, Error> {
+        self.consuming
+            .establish(|connection| async move { topology.apply(&connection).await })
+            .await
+    }
+
+    fn links(&self) -> [&Link; 3] {
+        [&self.consuming, &self.publishing, &self.retrying]
+    }
+
     pub(crate) fn add_worker(&self, worker: &Worker) -> Result<(), Error> {
         let mut members = lock(&self.members);
         if members.workers_sealed {

@@ -148,8 +148,7 @@ impl Core {
             join_all(outflows.iter().map(|outflow| outflow.finish(deadlines.confirms))).await;
         report.unconfirmed = unconfirmed.into_iter().sum();
 
-        let links = [&*self.consuming, &self.publishing, &self.retrying];
-        for closed in join_all(links.map(|link| link.close(deadlines.close))).await {
+        for closed in join_all(self.links().map(|link| link.close(deadlines.close))).await {
             report.close_error = report.close_error.take().or(closed.err());
         }
 

@@ -9,6 +9,7 @@ use amqp_engine::{
 
 use super::file::{self, DestinationType};
 use super::{Definitions, Subject, VirtualHost};
+use crate::error::inequivalent_argument;
 use crate::link::Link;
 use crate::{Broker, Error};
 
@@ -82,10 +83,8 @@ impl Outcome {
     }
 
     fn refused(cause: AmqpError) -> Self {
-        let named = cause.close_reason().and_then(|reason| {
-            Some(reason.text.split_once("inequivalent arg '")?.1.split_once('\'')?.0.to_owned())
-        });
-        match named {
+        let named = cause.close_reason().and_then(|reason| inequivalent_argument(&reason.text));
+        match named.map(str::to_owned) {
             Some(argument) => Self::Conflict { argument, cause: cause.into() },
             None => Self::Failed(cause.into()),
         }
@@ -202,7 +201,8 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Gives up the channel or the connection that a refusal has closed.
+    /// Gives up the channel or the connection that `answer` has spoilt. Their own status will not
+    /// do: a connection fails its calls before it shows as closed, and a time-out closes nothing.
     fn note<T>(&mut self, answer: Result<T, AmqpError>) -> Result<T, AmqpError> {
         match answer {
             Ok(_) | Err(AmqpError::Encode(_)) => {}

@@ -12,7 +12,7 @@ use crate::body::{Bodies, BodyError};
 use crate::broker::Core;
 use crate::middleware::Control;
 use crate::worker::{History, Layout};
-use crate::{Bytes, Failure, Properties, Receipt, ShortStr, Value, lock};
+use crate::{Bytes, Failure, FromMessage, Properties, Receipt, ShortStr, Value, lock};
 
 /// A received message. Cloning copies nothing.
 ///
@@ -130,6 +130,11 @@ impl Message {
     /// The worker's queue; empty if the broker named it.
     pub fn queue(&self) -> &str {
         self.0.origin.layout.queue()
+    }
+
+    /// Reads it as a handler's argument would be read: `let Json(order) = message.extract()?`.
+    pub fn extract<T: FromMessage>(&self) -> Result<T, Failure> {
+        T::from_message(self, &())
     }
 
     #[inline]

@@ -167,10 +167,7 @@ impl RelayBuilder {
         require_positive("poll_interval", settings.poll_interval)?;
         require_positive("timeout", settings.timeout)?;
         require_positive("retry", settings.retry.0.min(settings.retry.1))?;
-        let declared = &topology;
-        core.consuming
-            .establish(|connection| async move { declared.apply(&connection).await })
-            .await?;
+        core.declare_once(&topology).await?;
 
         let relay = Relay(Arc::new(Shared {
             outbox,

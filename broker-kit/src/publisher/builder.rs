@@ -133,9 +133,7 @@ impl PublisherBuilder {
         let topology = if declares { Topology::new().exchange(exchange) } else { Topology::new() };
         // On the connection that an alarm cannot block, so that a conflict shows at once.
         if !core.is_offline() {
-            let topology = &topology;
-            let declare = |connection| async move { topology.apply(&connection).await };
-            core.consuming.establish(declare).await?;
+            core.declare_once(&topology).await?;
         }
 
         let outflow = Outflow::start(&core, settings, topology)?;

@@ -35,7 +35,7 @@ pub use self::position::{Position, Start};
 use crate::backoff::Backoff;
 use crate::body::{Bodies, BodyError};
 use crate::handler::Origin;
-use crate::{Failure, FromMessage, Message, Unpacker};
+use crate::{Message, Unpacker};
 
 /// The records of one stream, in order, as a [`Stream`](futures_util::Stream).
 ///
@@ -196,13 +196,6 @@ impl Deref for Record {
 
     fn deref(&self) -> &Message {
         &self.message
-    }
-}
-
-impl Message {
-    /// Reads it as a handler's argument would be read: `let Json(order) = message.extract()?`.
-    pub fn extract<T: FromMessage>(&self) -> Result<T, Failure> {
-        T::from_message(self, &())
     }
 }
 

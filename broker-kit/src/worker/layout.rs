@@ -24,6 +24,10 @@ pub(crate) const MAX_DELAY: Duration = secs(315_360_000);
 /// The broker's own backstop for a message that keeps being redelivered.
 const DELIVERY_LIMIT: i32 = 20;
 
+/// No one reads a DLQ this often, so a delivery limit from here up is as good as none.
+#[cfg(any(feature = "admin", feature = "definitions"))]
+pub(crate) const HARMLESS_DELIVERY_LIMIT: i64 = 1_000_000;
+
 #[derive(Debug, Clone)]
 pub(crate) struct Layout {
     queue: WorkQueue,

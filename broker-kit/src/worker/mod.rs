@@ -37,8 +37,6 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-#[cfg(any(feature = "admin", feature = "definitions"))]
-pub(crate) use self::builder::DEFAULT_LADDER;
 pub use self::builder::WorkerBuilder;
 use self::builder::{Order, Settings};
 use self::copier::Copier;
@@ -49,6 +47,8 @@ pub use self::queue::WorkQueue;
 pub use self::rabbitkit::Rabbitkit;
 #[cfg(feature = "testing")]
 pub(crate) use self::trial::Trial;
+#[cfg(any(feature = "admin", feature = "definitions"))]
+pub(crate) use self::{builder::DEFAULT_LADDER, layout::HARMLESS_DELIVERY_LIMIT};
 #[cfg(feature = "admin")]
 pub(crate) use self::{
     history::{copy_properties, set_hazards_aside},

@@ -8,9 +8,7 @@ use super::routing::Router;
 use super::{Report, Rule};
 use crate::definitions::VirtualHost;
 use crate::definitions::file::DestinationType;
-
-/// No one reads a DLQ this often, so a higher delivery limit is as good as none.
-const HARMLESS_DELIVERY_LIMIT: i64 = 1_000_000;
+use crate::worker::HARMLESS_DELIVERY_LIMIT;
 
 pub(super) struct QueueCheck<'a> {
     pub(super) node: &'a Node<'a>,
