@@ -100,8 +100,19 @@ pub struct Record {
     pub allowed: u8,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $kind:ident,)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Kind {
+            $($(#[$doc])* $kind,)*
+        }
+
+        /// Each at its own number.
+        const KINDS: &[Kind] = &[$(Kind::$kind),*];
+    };
+}
+
+kinds! {
     Confirmed,
     NotSent,
     Unknown,
@@ -128,25 +139,6 @@ pub enum Kind {
 impl Record {
     pub const SIZE: usize = 32;
 
-    const KINDS: [Kind; 13] = {
-        use Kind::*;
-        [
-            Confirmed,
-            NotSent,
-            Unknown,
-            Refused,
-            Handled,
-            Failed,
-            Crashing,
-            Damaged,
-            Ready,
-            Disconnected,
-            Finished,
-            Heap,
-            Stalled,
-        ]
-    };
-
     pub fn new(kind: Kind, stamp: Stamp) -> Self {
         Self { kind, stamp, at: now(), allowed: 0 }
     }
@@ -163,7 +155,7 @@ impl Record {
         Self {
             stamp: Stamp::decode(std::array::from_fn(|index| bytes[index])),
             at: Duration::from_micros(u64::from_be_bytes(std::array::from_fn(|i| bytes[16 + i]))),
-            kind: Self::KINDS[usize::from(bytes[24])],
+            kind: KINDS[usize::from(bytes[24])],
             allowed: bytes[25],
         }
     }
