@@ -59,7 +59,9 @@ impl<'a> Outgoing<'a> {
     #[inline]
     pub fn headers(mut self, headers: &'a Table) -> Self {
         self.properties.headers = Some(headers.view());
-        self.forget_added_headers();
+        if let Some(owned) = &mut self.owned {
+            owned.headers = None;
+        }
         self
     }
 
@@ -67,7 +69,9 @@ impl<'a> Outgoing<'a> {
     /// A delivery mode, id and timestamp that are missing still get their defaults.
     pub fn properties(mut self, properties: Properties<'a>) -> Self {
         self.properties = properties;
-        self.forget_added_headers();
+        if let Some(owned) = &mut self.owned {
+            (owned.headers, owned.expiration) = (None, None);
+        }
         self
     }
 
@@ -135,13 +139,6 @@ impl<'a> Outgoing<'a> {
 
     fn owned(&mut self) -> &mut Owned {
         self.owned.get_or_insert_default()
-    }
-
-    #[inline]
-    fn forget_added_headers(&mut self) {
-        if let Some(owned) = &mut self.owned {
-            owned.headers = None;
-        }
     }
 }
 
@@ -213,5 +210,20 @@ impl<T: Serialize> From<Json<T>> for Outgoing<'_> {
         };
         let owned = fault.is_some().then(|| Box::new(Owned { fault, ..Owned::default() }));
         Self { owned, ..Self::typed(body, "application/json") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::secs;
+
+    #[test]
+    fn properties_replace_all_that_was_set_before() {
+        let message = Outgoing::new("body").header("key", 1).priority(3).expires_in(secs(1));
+        let message = message.properties(Properties::default());
+        let expected =
+            Properties { delivery_mode: Some(DeliveryMode::PERSISTENT), ..Properties::default() };
+        assert_eq!(message.to_publish("", "").unwrap().properties, expected);
     }
 }
