@@ -268,6 +268,23 @@ impl<'a> TableRef<'a> {
         Value::Table(table).check(MAX_NESTING + 1).map(|()| table)
     }
 
+    /// Like [`validate`](Self::validate), past [`MAX_NESTING`] too, which RabbitMQ does not share.
+    /// It is for passing on what another publisher wrote.
+    pub fn validate_at_any_depth(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+        let table = Self::unchecked(bytes);
+        let mut nested = vec![Value::Table(table)];
+        while let Some(outer) = nested.pop() {
+            let entries = outer.as_table().unwrap_or_default().iter().map(|entry| Ok(entry?.1));
+            for member in entries.chain(outer.as_array().unwrap_or_default().iter()) {
+                match member? {
+                    inner @ (Value::Table(_) | Value::Array(_)) => nested.push(inner),
+                    plain => plain.check(0)?,
+                }
+            }
+        }
+        Ok(table)
+    }
+
     /// The first value of `key` among the entries that can be read.
     #[inline]
     pub fn get<'k>(self, key: impl Into<ShortStr<'k>>) -> Option<Value<'a>> {

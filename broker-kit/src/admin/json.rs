@@ -55,9 +55,9 @@ impl DeadLetter {
             format!("it is not a whole line of an export: {problem}, at column {}", error.column())
         })?;
         let headers = match &line.raw_headers {
-            Some(raw) => {
-                TableRef::validate(&raw.0).map_err(|error| format!("raw_headers: {error}"))?.into()
-            }
+            Some(raw) => TableRef::validate_at_any_depth(&raw.0)
+                .map_err(|error| format!("raw_headers: {error}"))?
+                .into(),
             None => table(&line.headers),
         };
         let properties = Properties { headers: Some(headers.view()), ..line.properties.view() };
@@ -86,7 +86,7 @@ struct Line<'a> {
     /// Pairs, since a table may repeat a name, and a name need not be text.
     #[serde(default)]
     headers: Entries<'a>,
-    /// In place of `headers`, if they are malformed or nest too deeply.
+    /// In place of `headers`, if they nest too deeply.
     #[serde(skip_serializing_if = "Option::is_none")]
     raw_headers: Option<Blob<'a>>,
     body: Blob<'a>,

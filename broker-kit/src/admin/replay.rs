@@ -150,7 +150,13 @@ impl Replay {
                 () = &mut stop => break,
                 () = wait_for_turn(rate.as_ref()) => {}
             }
-            let Some((letter, acker)) = scan.next().await? else { return Ok(true) };
+            // A filter may search for long. Without one, to stop here would cost a delivery.
+            let next = tokio::select! {
+                biased;
+                () = &mut stop, if self.selection.filters() => break,
+                next = scan.next() => next?,
+            };
+            let Some((letter, acker)) = next else { return Ok(true) };
             if !acker.is_live() {
                 return Ok(false);
             }

@@ -1,6 +1,6 @@
 //! `dlq export` and `dlq import`
 
-use broker_kit::engine::{Publish, Settlement};
+use broker_kit::engine::{Publish, Settlement, TableRef};
 use broker_kit::{Array, Properties, Value};
 
 use crate::pika::{all_headers, properties};
@@ -67,6 +67,7 @@ async fn a_damaged_file_imports_nothing_and_a_damaged_stream_says_how_far_it_cam
         (r#"{"body":"cut of"#, "EOF"),
         (r#"{"Body":"x"}"#, "unknown field `Body`"),
         (r#"{"body":{"base64":"!"}}"#, "base64"),
+        (r#"{"raw_headers":"\u0001nU","body":""}"#, "raw_headers"),
         (r#"{"headers":[["n",{"u8":300}]],"body":""}"#, "300"),
     ] {
         std::fs::write(&file, format!("{{\"body\":\"fine\"}}\n{damaged}")).unwrap();
@@ -94,4 +95,22 @@ async fn a_killed_export_leaves_the_dlq_whole() {
     export.kill().unwrap();
     assert_eq!(export.wait().unwrap().code(), None);
     wait_for_depth(&format!("{queue}.dlq"), 2000).await;
+}
+
+#[tokio::test]
+async fn headers_that_nest_past_our_limit_survive_the_round_trip() {
+    let (from, to) = (work_queue().await, work_queue().await);
+    let nest =
+        |inner: Vec<u8>, _| [&b"A"[..], &(inner.len() as u32).to_be_bytes(), &inner].concat();
+    let deep = [&b"\x04deep"[..], &(0..100).fold(b"V".to_vec(), nest)].concat();
+    let headers = Some(TableRef::validate_at_any_depth(&deep).unwrap());
+    let dlq = format!("{from}.dlq");
+    send(Publish::new("", &dlq, "x").properties(Properties { headers, ..Properties::default() }))
+        .await;
+
+    let export = run(&format!("dlq export {from}")).ok().out;
+    assert!(export.contains("raw_headers"));
+    run_with(&format!("dlq import {to}"), export).ok();
+    let copy = take_all(&format!("{to}.dlq")).await.remove(0);
+    assert_eq!(copy.properties().header("deep"), headers.unwrap().get("deep"));
 }

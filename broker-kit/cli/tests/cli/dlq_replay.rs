@@ -98,6 +98,7 @@ async fn filters_limits_and_dry_runs_take_only_what_they_name() {
     assert!(began.elapsed() > millis(450));
     wait_for_depth(&format!("{queue}.dlq"), 1494).await;
     run(&format!("dlq replay {queue} --rate 0")).fails("invalid rate");
+    run(&format!("dlq replay {queue} --id m2998 --id m7")).fails(r#"matches ["m7"]"#);
 }
 
 #[tokio::test]

@@ -41,9 +41,10 @@ pub async fn run(global: &Global, broker: &Broker, arguments: Arguments) -> anyh
     }
 
     let bar = output::progress(Some(choice.reach(admin.dead_letters().await?)));
-    let mut moved = 0;
+    let (mut moved, mut unseen) = (0, choice.id.clone());
     let observe = |ReplayEvent { id, error, position, .. }: ReplayEvent<'_>| {
         bar.set_position(position);
+        unseen.retain(|wanted| id.is_none_or(|id| id != wanted.as_str()));
         let Some(error) = error else { return moved += 1 };
         let json = json!({ "id": id.map(|id| id.to_string_lossy()), "error": error.to_string() });
         output::report_failure(
@@ -66,6 +67,11 @@ pub async fn run(global: &Global, broker: &Broker, arguments: Arguments) -> anyh
     output::report(global, &json, format_args!("{replayed} replayed, {failed} failed"))?;
     ensure!(failed == 0, "{failed} messages were not confirmed, and stay in {:?}", admin.dlq());
     ensure!(finished, "stopped early; the rest stay in {:?}", admin.dlq());
-    ensure!(replayed > 0 || choice.id.is_empty(), "no message in {:?} matches", admin.dlq());
+    let is_cut_short = choice.limit == Some(replayed);
+    ensure!(
+        unseen.is_empty() || is_cut_short,
+        "no message in {:?} matches {unseen:?}",
+        admin.dlq()
+    );
     Ok(())
 }
