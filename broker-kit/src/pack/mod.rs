@@ -164,6 +164,15 @@ mod tests {
     }
 
     #[test]
+    fn headers_that_all_items_have_take_no_room_in_their_runs() {
+        let headers = Table::new().with("padding", &[0; 500][..]);
+        let item = |n: u8| (vec![], Some(vec![n]), None, headers.clone());
+        let items: Vec<_> = (0..=255).map(item).collect();
+        let read: Vec<_> = Unpacker::new(&write(&items, 1 << 16)[0]).unwrap().collect();
+        assert!(read.iter().map(parts).eq(items));
+    }
+
+    #[test]
     fn a_small_pack_cannot_unpack_to_gigabytes() {
         let headers = Table::new().with(FORMAT_HEADER, FORMAT).with("padding", &[0; 100_000][..]);
         let properties = Properties { headers: Some(headers.view()), ..Properties::default() };

@@ -54,13 +54,11 @@ impl<'a> Item<'a> {
         Some(Self { publish, shape: scratch, own_headers })
     }
 
-    /// The most that its run can take.
+    /// The most that its run can take, besides its headers.
     #[inline]
     fn run_size(&self) -> usize {
         let Properties { message_id, correlation_id, .. } = self.publish.properties;
-        9 + message_id.unwrap_or_default().len()
-            + correlation_id.unwrap_or_default().len()
-            + self.own_headers.as_bytes().len()
+        5 + message_id.unwrap_or_default().len() + correlation_id.unwrap_or_default().len()
     }
 }
 
@@ -74,12 +72,13 @@ pub(crate) struct PackWriter {
     body: Vec<u8>,
     items: u32,
     runs: Vec<u8>,
-    /// Where the last run's count stands in `runs`, and what its items have in common.
-    run_start: usize,
+    /// Where each run begins in `runs`.
+    run_starts: Vec<usize>,
+    /// What the last run's items have in common.
     run_correlation_id: Option<Vec<u8>>,
     run_headers: Vec<u8>,
     last_id: CountingId,
-    /// Whether all items so far have the same headers.
+    /// Whether all items so far have the same headers, which then stand on the pack and in no run.
     uniform_headers: bool,
 }
 
@@ -95,7 +94,7 @@ impl PackWriter {
             body: Vec::with_capacity((4 + publish.body.len()).max(4096)),
             items: 0,
             runs: vec![VERSION],
-            run_start: 0,
+            run_starts: Vec::new(),
             run_correlation_id: None,
             run_headers: Vec::new(),
             last_id: CountingId::default(),
@@ -120,19 +119,29 @@ impl PackWriter {
             || publish.mandatory != self.mandatory
             || item.shape != self.shape
             || self.body.len() + 4 + publish.body.len() > max_bytes
-            || self.first.len() + self.runs.len() + item.run_size() > HEADER_ROOM
         {
             return false;
         }
+        let same_headers = same(item.own_headers.as_bytes(), &self.run_headers);
+        let own = 4 + item.own_headers.as_bytes().len();
+        let header_bytes = match (self.uniform_headers, same_headers) {
+            (true, true) => 0,
+            (true, false) => own + self.run_starts.len() * (4 + self.run_headers.len()),
+            (false, _) => own,
+        };
+        if self.first.len() + self.runs.len() + item.run_size() + header_bytes > HEADER_ROOM {
+            return false;
+        }
+        if self.uniform_headers && !same_headers {
+            self.move_headers_into_runs();
+        }
 
         let Properties { message_id, correlation_id, .. } = publish.properties;
-        let same_headers = same(item.own_headers.as_bytes(), &self.run_headers);
-        self.uniform_headers &= same_headers;
         let continues_run = same_headers
             && correlation_id.map(ShortStr::as_bytes) == self.run_correlation_id.as_deref()
             && self.last_id.advance()
             && message_id.is_some_and(|id| id == &self.last_id.id);
-        match self.runs[self.run_start..].first_chunk_mut() {
+        match self.run_starts.last().and_then(|&start| self.runs[start..].first_chunk_mut()) {
             Some(count) if continues_run => *count = (u16::from_be_bytes(*count) + 1).to_be_bytes(),
             _ => self.start_run(item),
         }
@@ -147,7 +156,6 @@ impl PackWriter {
         let (properties, body) = if self.items == 1 {
             (first, Body::Borrowed(&self.body[4..]))
         } else {
-            // Headers that all items have stand on the pack too, where other readers see them.
             let common = match self.uniform_headers {
                 true => first.headers,
                 false => Properties::decode(&self.shape).unwrap_or_default().headers,
@@ -174,25 +182,42 @@ impl PackWriter {
         let headers = item.own_headers.as_bytes();
         let flag = |flag, present: bool| if present { flag } else { 0 };
 
-        self.run_start = self.runs.len();
+        self.run_starts.push(self.runs.len());
         self.runs.put_u16(1);
         self.runs.push(
-            flag(HAS_ID, message_id.is_some())
-                | flag(HAS_CORRELATION_ID, correlation_id.is_some())
-                | flag(HAS_HEADERS, !headers.is_empty()),
+            flag(HAS_ID, message_id.is_some()) | flag(HAS_CORRELATION_ID, correlation_id.is_some()),
         );
         for text in [message_id, correlation_id].into_iter().flatten() {
             self.runs.push(text.len() as u8);
             self.runs.extend_from_slice(text.as_bytes());
         }
-        if !headers.is_empty() {
-            self.runs.put_u32(headers.len() as u32);
-            self.runs.extend_from_slice(headers);
-        }
 
         self.last_id.set(message_id.unwrap_or_default().as_bytes());
         self.run_correlation_id = correlation_id.map(|id| id.as_bytes().to_vec());
         headers.clone_into(&mut self.run_headers);
+        if !self.uniform_headers {
+            self.add_headers_to_last_run();
+        }
+    }
+
+    fn add_headers_to_last_run(&mut self) {
+        if let Some(start) = self.run_starts.last().filter(|_| !self.run_headers.is_empty()) {
+            self.runs[start + size_of::<u16>()] |= HAS_HEADERS;
+            self.runs.put_u32(self.run_headers.len() as u32);
+            self.runs.extend_from_slice(&self.run_headers);
+        }
+    }
+
+    fn move_headers_into_runs(&mut self) {
+        self.uniform_headers = false;
+        let bare = std::mem::replace(&mut self.runs, vec![VERSION]);
+        let mut bounds = std::mem::take(&mut self.run_starts);
+        bounds.push(bare.len());
+        for run in bounds.windows(2) {
+            self.run_starts.push(self.runs.len());
+            self.runs.extend_from_slice(&bare[run[0]..run[1]]);
+            self.add_headers_to_last_run();
+        }
     }
 
     #[inline]

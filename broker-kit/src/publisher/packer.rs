@@ -1,5 +1,6 @@
 //! When messages gather into a pack, and when a pack leaves. The format is in [`crate::pack`].
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -7,8 +8,9 @@ use std::time::Duration;
 
 use amqp_engine::{Confirm, Error, Publish, PublishLimits, PublishLog, Table};
 use bytes::BytesMut;
-use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{Notify, Semaphore, TryAcquireError};
 use tokio::time::{Instant, timeout_at};
 
@@ -24,6 +26,9 @@ const WINDOW: usize = 4;
 
 /// A pack has its earliest item's deadline, so the others give up at most this much early.
 const DEADLINE_SPREAD: Duration = millis(50);
+
+/// No item waits longer for company, though the window be held by messages to a queue that is down.
+const MAX_GATHERING: Duration = millis(50);
 
 pub(super) struct Packer {
     packing: Packing,
@@ -49,8 +54,9 @@ struct State {
     /// In the log, and not yet taken up by `run`.
     sealed: Vec<(Confirm, Share)>,
     scratch: BytesMut,
-    /// Items in open or unconfirmed packs, and the room that they take.
+    /// Items in open or unconfirmed packs.
     items: usize,
+    /// The room taken by open packs, and by those that the log holds.
     cost: usize,
     /// The counts of packs as the log sees them, and of their items.
     packs: Counts,
@@ -69,6 +75,7 @@ struct OpenPack {
     /// The earliest and the latest of its items' deadlines.
     deadline: Instant,
     latest: Instant,
+    opened: Instant,
     share: Share,
 }
 
@@ -148,31 +155,43 @@ impl Packer {
 
     /// Seals packs as the window opens, and hands out their outcomes.
     pub(super) async fn run(&self) -> Infallible {
-        let mut unconfirmed = FuturesUnordered::new();
+        let (mut unconfirmed, mut held) = (FuturesUnordered::new(), VecDeque::new());
         loop {
             let seal_by = {
                 let mut state = lock(&self.state);
-                unconfirmed.extend(
-                    state
-                        .sealed
-                        .drain(..)
-                        .map(|(confirm, share)| async move { (confirm.await, share) }),
-                );
-                state.open.iter().map(|pack| pack.deadline).min()
+                for (confirm, share) in state.sealed.drain(..) {
+                    held.push_back((confirm.settled().boxed(), share.cost));
+                    unconfirmed.push(async move { (confirm.await, share) });
+                }
+                state.open.iter().map(|pack| pack.deadline.min(pack.opened + MAX_GATHERING)).min()
             };
             tokio::select! {
                 biased;
                 Some((result, share)) = unconfirmed.next() => {
+                    // Whoever hears of the outcome must find the room free.
+                    self.free_held(&mut held).now_or_never();
                     let mut state = lock(&self.state);
                     state.packs.count(&result, 1);
                     self.resolve(&mut state, share, result);
                 }
+                never = self.free_held(&mut held) => match never {},
                 _ = timeout_at(seal_by.unwrap_or_else(Instant::now), self.log.drained_to(WINDOW - 1)), if seal_by.is_some() => {
                     self.seal_all(&mut lock(&self.state));
                 }
                 () = self.changed.notified() => {}
             }
         }
+    }
+
+    /// Gives back the room of each pack as the log lets go of it, which is only once all before it
+    /// have their outcomes too.
+    async fn free_held(&self, held: &mut VecDeque<(BoxFuture<'static, ()>, usize)>) -> Infallible {
+        while let Some((settled, cost)) = held.front_mut() {
+            settled.await;
+            self.free(&mut lock(&self.state), *cost);
+            held.pop_front();
+        }
+        std::future::pending().await
     }
 
     /// Waits until every item has its outcome.
@@ -262,8 +281,8 @@ impl Packer {
                     if state.open.len() == self.packing.open_packs {
                         self.seal(state, 0);
                     }
-                    let writer = PackWriter::new(&item);
-                    state.open.push(OpenPack { writer, deadline, latest: deadline, share });
+                    let (writer, opened) = (PackWriter::new(&item), Instant::now());
+                    state.open.push(OpenPack { writer, deadline, latest: deadline, opened, share });
                 }
                 None => match self.log.try_append(publish) {
                     Ok(confirm) => state.track(confirm, share),
@@ -312,16 +331,22 @@ impl Packer {
         });
         match appended {
             Ok(confirm) => state.track(confirm, share),
-            Err(error) => self.resolve(state, share, Err(error)),
+            Err(error) => {
+                self.free(state, share.cost);
+                self.resolve(state, share, Err(error));
+            }
         }
         self.changed.notify_one();
+    }
+
+    fn free(&self, state: &mut State, cost: usize) {
+        state.cost -= cost;
+        self.room.add_permits(cost);
     }
 
     fn resolve(&self, state: &mut State, share: Share, result: Result<(), PublishError>) {
         state.packed.count(&result, share.items as u64);
         state.items -= share.items;
-        state.cost -= share.cost;
-        self.room.add_permits(share.cost);
         share.outcome.resolve(result);
         if state.items == 0 {
             self.idle.notify_waiters();

@@ -1,11 +1,13 @@
 //! A publisher that packs.
 
+use broker_kit::engine::codec::method::{BasicAck, BasicPublish};
 use broker_kit::engine::{Error as Amqp, Message};
 use broker_kit::{
-    Array, Binding, Error, Exchange, Outgoing, Packing, PublishError, Publisher, Queue, Receipt,
-    Refusal, Unpacker, Value, WhenFull, millis,
+    Array, Binding, Broker, Error, Exchange, Outgoing, Packing, PublishError, Publisher, Queue,
+    Receipt, Refusal, Unpacker, Value, WhenFull, millis, secs,
 };
 use broker_kit_tests::proxy::Direction;
+use broker_kit_tests::scripted::{Greeting, Listener};
 use broker_kit_tests::{Proxy, assert_matches, python, soon};
 
 use crate::flow::{count_until_full, unanswered};
@@ -244,16 +246,14 @@ async fn an_item_that_cannot_be_sent_fails_alone() {
 }
 
 #[tokio::test]
-async fn items_that_expire_while_they_gather_are_never_sent() {
+async fn an_item_that_expires_while_it_waits_for_company_is_never_sent() {
     let (rig, proxy, publisher) = gathering(Packing::ordered()).await;
     let first = send_all(&publisher, numbers(4)).await;
     let expire = async {
-        let hasty = (0..10).map(|_| Outgoing::new("expires").timeout(millis(300)));
-        for receipt in send_all(&publisher, hasty).await {
-            assert_matches!(receipt.await, Err(PublishError::NotSent(Amqp::Timeout(_))));
-        }
+        let hasty = publisher.publish("key", Outgoing::new("expires").timeout(millis(20))).await;
+        assert_matches!(hasty, Err(PublishError::NotSent(Amqp::Timeout(_))));
     };
-    ends_after(millis(250), expire).await;
+    ends_after(millis(20), expire).await;
     assert_eq!(bodies(&deliver(&rig, &proxy, first).await), numbers(4));
 }
 
@@ -303,6 +303,35 @@ async fn at_the_limit_an_item_waits_for_room_until_its_deadline() {
     assert_eq!(bodies(&deliver(&rig, &proxy, receipts).await), sent);
 }
 
+/// As when one of an exchange's queues has lost its majority.
+#[tokio::test]
+async fn one_unanswered_message_neither_holds_back_the_others_nor_lets_them_pile_up() {
+    let listener = Listener::bind().await;
+    let url = listener.url();
+    tokio::spawn(async move {
+        loop {
+            let (mut peer, _) = listener.accept(&Greeting::default()).await;
+            tokio::spawn(async move {
+                for delivery_tag in 1.. {
+                    let channel = peer.answer_until(BasicPublish::ID).await.channel;
+                    if delivery_tag > 1 {
+                        peer.send(channel, BasicAck { delivery_tag, multiple: false }).await;
+                    }
+                }
+            });
+        }
+    });
+    let broker = Broker::connect(url).await.unwrap();
+    let publisher = broker.publisher(Exchange::topic("events")).packing(Packing::ordered());
+    let publisher = publisher.max_in_flight(20).when_full(WhenFull::Fail).await.unwrap();
+
+    let _unanswered = publisher.send("key", Outgoing::new("x").timeout(secs(600))).await.unwrap();
+    for _ in 1..20 {
+        soon(publisher.publish("key", "x")).await.unwrap();
+    }
+    assert_matches!(publisher.send("key", "x").await, Err(PublishError::NotSent(Amqp::Full)));
+}
+
 #[tokio::test]
 async fn shutdown_sends_what_has_gathered() {
     let (rig, proxy, publisher) = gathering(Packing::ordered()).await;
@@ -320,6 +349,8 @@ async fn many_tasks_share_a_packing_publisher_and_a_worker_sees_each_item_once()
     rig.worker().start(seen.handler()).await.unwrap();
     let publisher = rig.broker.publisher(rig.exchange()).packing(Packing::ordered());
     let publisher = publisher.max_in_flight(500).await.unwrap();
+    let tap = rig.name("tap");
+    rig.bind(Queue::classic(&tap), "#").await;
     let mut tasks = tokio::task::JoinSet::new();
     for share in numbers(10_000).chunks(500).map(<[_]>::to_vec) {
         let publisher = publisher.clone();
@@ -328,6 +359,7 @@ async fn many_tasks_share_a_packing_publisher_and_a_worker_sees_each_item_once()
     tasks.join_all().await;
     rig.until_settled().await;
     assert_eq!(sorted(seen.all()), sorted(numbers(10_000)));
+    assert!(rig.rabbit.queue(&tap).unwrap().ready < 5000);
 }
 
 #[tokio::test]
