@@ -18,7 +18,7 @@ use super::ticket::Ticket;
 use super::{Shared, count};
 use crate::backoff::Backoff;
 use crate::publisher::keep_attached;
-use crate::{Event, PublishError, Topology, lock, millis};
+use crate::{Event, Problem, PublishError, Topology, lock, millis};
 
 /// When copies stand still for this long, or one is refused, their originals count as parked.
 pub(super) const PARKED_AFTER: Duration = millis(100);
@@ -224,7 +224,9 @@ impl Copy {
         let mut backoff = Backoff::default();
         loop {
             let park_at_standstill = async {
-                copier.standstill().await;
+                if !matches!(worker.core.retrying.problem(), Some(Problem::Blocked(_))) {
+                    copier.standstill().await;
+                }
                 self.park();
                 std::future::pending().await
             };

@@ -35,7 +35,8 @@ impl Shared {
         match Unpacker::new(readable) {
             Ok(items) => {
                 let ticket = PackTicket::new(acker, items.len(), readable.size());
-                Some(Work::Pack(Box::new(Pack { items, redelivered, ticket, begun: false })))
+                let pack = Pack { whole: message, items, redelivered, ticket, begun: false };
+                Some(Work::Pack(Box::new(pack)))
             }
             Err(malformed) => {
                 self.dead_letter(message, Ticket::Whole(acker), &malformed);

@@ -35,6 +35,8 @@ pub(super) enum Work {
 
 #[derive(Debug)]
 pub(super) struct Pack {
+    /// As it was delivered.
+    pub(super) whole: Message,
     pub(super) items: Unpacker,
     pub(super) redelivered: bool,
     pub(super) ticket: Arc<PackTicket>,
@@ -42,11 +44,22 @@ pub(super) struct Pack {
 }
 
 impl Work {
+    /// The delivery as it came. `None` for a pack with items under way, which is settled with the
+    /// last of them.
+    pub(super) fn into_whole(self) -> Option<Job> {
+        match self {
+            Self::Single(job) => Some(job),
+            Self::Pack(pack) => {
+                let Pack { whole: message, redelivered, ticket, .. } = *pack;
+                Some(Job { message, redelivered, ticket: ticket.into_whole()? })
+            }
+        }
+    }
+
     /// Gives it back to the broker, untouched.
     pub(super) fn release(self) {
-        match self {
-            Self::Single(job) => job.ticket.settle(Settlement::Release),
-            Self::Pack(pack) => pack.ticket.release(),
+        if let Some(job) = self.into_whole() {
+            job.ticket.settle(Settlement::Release);
         }
     }
 }

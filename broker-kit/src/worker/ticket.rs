@@ -80,11 +80,9 @@ impl PackTicket {
         })
     }
 
-    /// Gives back a pack that no item has been taken from.
-    pub(super) fn release(self: Arc<Self>) {
-        if let Some(acker) = Arc::into_inner(self).and_then(|mut pack| pack.acker.take()) {
-            let _ = acker.settle(Settlement::Release);
-        }
+    /// The ticket for the pack as one message, unless an item holds a share of it.
+    pub(super) fn into_whole(self: Arc<Self>) -> Option<Ticket> {
+        Arc::into_inner(self)?.acker.take().map(Ticket::Whole)
     }
 }
 

@@ -86,7 +86,8 @@ async fn parked_failures_do_not_hold_up_healthy_messages_and_their_copies_do_not
     let rig = solo.rig(|builder| builder.blocked_timeout(millis(100))).await;
     let worker = half_failing(&solo, &rig, rig.worker(), 200).await;
     rig.until_holds(&rig.queue, 0, 100).await;
-    assert_eq!((worker.stats().handled, worker.stats().parked), (100, 100));
+    let is_through = async || (worker.stats().handled, worker.stats().parked) == (100, 100);
+    eventually("half are handled, and half parked", is_through).await;
     assert_eq!(rig.broker.health().problems(), [Problem::Blocked(Role::Retry)]);
 
     solo.clear_alarm();

@@ -1,7 +1,7 @@
 //! A message that kills the process that handles it.
 
 use broker_kit::engine::{Connection, ConsumeOptions};
-use broker_kit::{Broker, Message, Queue, Table, Worker, WorkerBuilder, millis};
+use broker_kit::{Broker, Event, Message, Queue, Table, Worker, WorkerBuilder, millis};
 use broker_kit_tests::{eventually, soon};
 use tokio::sync::Notify;
 
@@ -111,6 +111,23 @@ async fn innocent_suspects_run_alone_and_the_worker_widens_after_them() {
     later.open();
     assert!(soon(worker.stop()).await.is_clean());
     assert_eq!(worker.stats().dead_lettered, 0);
+}
+
+#[tokio::test]
+async fn connections_that_a_living_worker_loses_are_not_taken_for_crashes() {
+    let ((rig, proxy), gate) = (Rig::proxied().await, Gate::new());
+    let worker = gate.guard(rig.worker()).await;
+    let mut events = rig.broker.events();
+    rig.put("slow").await;
+    for _ in 0..8 {
+        rig.until_holds(&rig.queue, 0, 1).await;
+        proxy.cut_all();
+        event(&mut events, |event| matches!(event, Event::ConsumerStarted { .. })).await;
+    }
+    gate.open();
+    rig.until_settled().await;
+    assert_eq!(rig.take_bodies(&rig.dlq()).await, [""; 0]);
+    assert!(worker.stats().handled > 0);
 }
 
 /// Has the broker take `count` messages back, `times` times over.

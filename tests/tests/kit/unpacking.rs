@@ -131,6 +131,32 @@ async fn shutdown_finishes_a_begun_pack_and_gives_back_the_others_whole() {
 }
 
 #[tokio::test]
+async fn a_rolling_restart_does_not_get_waiting_packs_split() {
+    let rig = Rig::new().await;
+    rig.declare_worker().await;
+    for _ in 0..4 {
+        rig.put_batch(&numbers(10)).await;
+    }
+    for left in [4, 3] {
+        let gate = Gate::new();
+        let worker = gate.guard(rig.worker().concurrency(1).prefetch(10)).await;
+        gate.arrived.until(1).await;
+        rig.until_holds(&rig.queue, 0, left).await;
+        let open_once_released = async {
+            rig.until_holds(&rig.queue, left - 1, 1).await;
+            gate.open();
+        };
+        assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+    }
+
+    let gate = Gate::new();
+    gate.guard(rig.worker()).await;
+    let items = gate.arrived.until(20).await;
+    assert_eq!(sorted(items), sorted([numbers(10), numbers(10)].concat()));
+    rig.until_holds(&rig.queue, 0, 2).await;
+}
+
+#[tokio::test]
 async fn the_rest_of_a_pack_does_not_overtake_a_failed_item_when_an_ordered_worker_stops() {
     let rig = Rig::new().await;
     let worker = rig.worker().ordered().retry([secs(600)]).start(fail_for_now).await.unwrap();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use amqp_engine::{Error as AmqpError, QueueKind};
+use amqp_engine::{Error as AmqpError, QueueKind, Settlement};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
@@ -85,11 +85,10 @@ impl Shared {
                     .iter()
                     .all(|link| link.problem().is_none())
         };
-        match work {
-            Work::Single(job) if job.redelivered && can_copy() => {
-                self.copy(job.message, job.ticket, Step::Return, None);
-            }
-            work => work.release(),
+        let Some(job) = work.into_whole() else { return };
+        match job.redelivered && can_copy() {
+            true => self.copy(job.message, job.ticket, Step::Return, None),
+            false => job.ticket.settle(Settlement::Release),
         }
     }
 }

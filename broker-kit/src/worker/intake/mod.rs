@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use self::parking::PARKING_CHECK;
-use self::poison::SUSPECT_AFTER;
+use self::poison::{Inquiry, SUSPECT_AFTER};
 use super::lookout::Lookout;
 use super::pool::Work;
 use super::{Shared, Worker};
@@ -84,8 +84,7 @@ pub(super) struct Intake {
     arrived: VecDeque<Work>,
     /// Deliveries to run alone, with their delivery counts.
     suspects: VecDeque<(Delivery, i64)>,
-    /// Whether this run of suspects has had its culprit. The rest may have come back with it.
-    has_blamed: bool,
+    inquiry: Inquiry,
 }
 
 impl Intake {
@@ -96,7 +95,7 @@ impl Intake {
             last_loss: None,
             arrived: VecDeque::new(),
             suspects: VecDeque::new(),
-            has_blamed: false,
+            inquiry: Inquiry::default(),
         }
     }
 
@@ -127,6 +126,7 @@ impl Intake {
             let Err(cause) = self.consume().await;
             worker.consuming.store(false, Ordering::Relaxed);
             self.last_loss = Some(cause.clone());
+            self.inquiry.lost_consumers += 1;
             worker.core.reporter.emit(Event::ConsumerLost { queue: queue.clone(), cause });
             backoff.held_for(since.elapsed());
 
@@ -160,9 +160,11 @@ impl Intake {
         let (control, can_pause) = (self.worker.control().clone(), !self.worker.pauses_in_place());
         let mut paused = Box::pin(control.paused());
         let mut lookout = Lookout::new(self.worker.clone());
+        let mut was_parking = true;
         loop {
             let is_parking = *parked.borrow_and_update() > 0;
-            if is_parking || self.worker.stalled.load(Ordering::Relaxed) {
+            // The end of a spell of parking needs one more look.
+            if std::mem::replace(&mut was_parking, is_parking) || is_parking {
                 self.win_back_credit().await?;
             }
             let subscription = self.subscription.as_mut().ok_or(AmqpError::Closed)?;
@@ -186,7 +188,7 @@ impl Intake {
                 self.isolate(was_fresh, width).await?;
                 continue;
             }
-            self.has_blamed = false;
+            self.inquiry = Inquiry::default();
             if width == Width::Narrow && self.worker.settings.prefetch > 1 {
                 self.renew(Width::Full).await?;
             }

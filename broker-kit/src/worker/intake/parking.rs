@@ -25,7 +25,8 @@ impl Intake {
 
         let may_renew = worker.copier.bytes() < worker.settings.max_parked_bytes
             && !worker.needs_steady_consumer();
-        let is_stalled = !may_renew && held >= prefetch;
+        let is_stalled =
+            (!may_renew && held >= prefetch) || (parked > 0 && worker.has_too_many_copies());
         if worker.stalled.swap(is_stalled, Ordering::Relaxed) != is_stalled {
             let queue = lock(&worker.queue_name).clone();
             worker.core.reporter.emit(if is_stalled {

@@ -22,6 +22,21 @@ pub(super) const SUSPECT_AFTER: i64 = 2;
 /// Leaves an innocent suspect room for a few more outages.
 const POISON_AFTER: i64 = 8;
 
+/// What a worker has seen since its last unsuspicious delivery.
+#[derive(Debug, Default)]
+pub(super) struct Inquiry {
+    /// Each raised the count of what the worker held, and was no crash.
+    pub(super) lost_consumers: i64,
+    /// The suspects after a culprit may have come back with it.
+    has_blamed: bool,
+}
+
+impl Inquiry {
+    fn finds_guilty(&self, count: i64) -> bool {
+        !self.has_blamed && count - self.lost_consumers >= POISON_AFTER
+    }
+}
+
 impl Intake {
     /// Runs each suspect with nothing beside it, so that a crash is its own.
     pub(super) async fn isolate(
@@ -40,15 +55,20 @@ impl Intake {
         while !self.suspects.is_empty() {
             self.settle_down().await?;
             let Some((delivery, count)) = self.suspects.pop_front() else { break };
-            let is_poison =
-                std::mem::take(&mut may_blame) && count >= POISON_AFTER && !self.has_blamed;
+            let is_poison = std::mem::take(&mut may_blame) && self.inquiry.finds_guilty(count);
             // Splitting publishes, and under an alarm it is handling that has to go on.
             let can_wait = is_poison || !worker.copier.is_held_up();
             let splits = count >= SUSPECT_AFTER && !worker.retries_in_place() && can_wait;
-            match worker.open_delivery(delivery) {
+            let work = match worker.open_delivery(delivery) {
+                Some(Work::Single(job)) if splits && job.is_compressed_pack() => {
+                    worker.open_compressed(job).await
+                }
+                work => work,
+            };
+            match work {
                 Some(Work::Pack(pack)) if splits => worker.split(*pack),
                 Some(work) if is_poison => {
-                    self.has_blamed = true;
+                    self.inquiry.has_blamed = true;
                     worker.dead_letter_poison(work, count);
                 }
                 work => self.arrived.extend(work),
