@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use broker_kit::admin::{AdminError, QueueAdmin};
-use broker_kit::{Broker, BrokerBuilder, QueueKind, Rabbitkit, secs};
+use broker_kit::{
+    BoxError, Broker, BrokerBuilder, BrokerConfig, Error, QueueKind, Rabbitkit, secs,
+};
 use tokio::fs::File;
 use tokio::io::AsyncRead;
 use tokio::sync::Notify;
@@ -16,13 +18,8 @@ use tokio::sync::Notify;
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// The broker, as amqp[s]://USER:PASSWORD@HOST:PORT/VHOST. Repeat it for the nodes of a cluster
-    #[arg(
-        long,
-        global = true,
-        env = "AMQP_URL",
-        hide_env_values = true,
-        default_value = "amqp://localhost"
-    )]
+    /// [default: AMQP_URL and the other AMQP_ settings, or amqp://localhost]
+    #[arg(long, global = true)]
     url: Vec<String>,
     /// How long to keep trying to reach the broker [default: 5s, and 30s for `work`]
     #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
@@ -35,25 +32,37 @@ pub struct Global {
 impl Global {
     /// Connects, and gives up soon enough for a person who waits.
     pub async fn connect(&self) -> anyhow::Result<Broker> {
-        Ok(self.broker(secs(5)).connect().await?)
+        Ok(self.broker(secs(5))?.connect().await?)
     }
 
     /// The virtual host that the URL names.
     pub fn virtual_host(&self) -> anyhow::Result<String> {
-        let url = self.url.first().context("name the broker with --url or AMQP_URL")?;
-        Ok(url.parse::<broker_kit::ConnectOptions>()?.virtual_host)
+        let node = self.config(BrokerConfig::default())?.nodes()?.into_iter().next();
+        Ok(node.context("name the broker with --url or AMQP_URL")?.virtual_host)
     }
 
     /// The broker's settings, which try to connect for `patience` unless told otherwise.
-    pub fn broker(&self, patience: Duration) -> BrokerBuilder {
-        let broker = Broker::builder().connect_timeout(self.connect_timeout.unwrap_or(patience));
-        self.url.iter().fold(broker, BrokerBuilder::uri)
+    pub fn broker(&self, patience: Duration) -> Result<BrokerBuilder, Error> {
+        let patience = [("connect_timeout", format!("{patience:?}"))];
+        let broker = self.config(BrokerConfig::default().with_vars("", patience)?)?.builder()?;
+        Ok(self.connect_timeout.into_iter().fold(broker, BrokerBuilder::connect_timeout))
+    }
+
+    /// `--url` stands in for the whole environment, whose password may be another broker's.
+    fn config(&self, defaults: BrokerConfig) -> Result<BrokerConfig, Error> {
+        match self.url.is_empty() {
+            true => defaults.with_vars("", [("url", "amqp://localhost")])?.with_env("AMQP"),
+            false => defaults.with_vars("", [("url", self.url.join(" "))]),
+        }
     }
 }
 
 /// Parses `500ms`, `30s`, `2m` and the like.
-pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
-    humantime::parse_duration(text.trim())
+pub fn duration(text: &str) -> Result<Duration, BoxError> {
+    match text.contains('M') {
+        true => Err("M would mean months; write minutes as m".into()),
+        false => Ok(humantime::parse_duration(text.trim())?),
+    }
 }
 
 /// The work queue that a subcommand is about.
@@ -101,7 +110,7 @@ impl From<QueueType> for QueueKind {
 pub struct Ladder(pub Vec<Duration>);
 
 impl FromStr for Ladder {
-    type Err = humantime::DurationError;
+    type Err = BoxError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.trim() {

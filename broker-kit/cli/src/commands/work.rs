@@ -24,7 +24,8 @@ retries it. Any other end sends it to QUEUE.dlq, with the tail of standard error
 pub struct Arguments {
     #[command(flatten)]
     target: Target,
-    /// Route messages to the queue; may be repeated. A missing exchange is declared as a topic exchange
+    /// Route messages to the queue; may be repeated. A missing exchange is declared as a topic exchange,
+    /// or in rabbitkit's layout as a direct one unless the key has a wildcard
     #[arg(long, value_name = "EXCHANGE:KEY", value_parser = binding)]
     bind: Vec<(String, String)>,
     /// The delays before each retry, or `none` [default: 5s,30s,2m,10m]
@@ -64,7 +65,7 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     let (program, queue) = (Program::new(name, rest)?, arguments.work_queue()?);
     output::log(LevelFilter::INFO);
     let broker =
-        global.broker(secs(30)).shutdown_timeout(arguments.drain_timeout).connect().await?;
+        global.broker(secs(30))?.shutdown_timeout(arguments.drain_timeout).connect().await?;
 
     let mut worker =
         broker.worker(queue).concurrency(arguments.concurrency).timeout(arguments.timeout);
@@ -82,6 +83,10 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
                 &arguments.target.queue,
                 key,
             ))),
+            // As rabbitkit would declare it, when it is given only the name.
+            false if arguments.target.layout == Layout::Rabbitkit && !key.contains(['*', '#']) => {
+                worker.bind(Exchange::direct(exchange), key)
+            }
             false => worker.bind(Exchange::topic(exchange), key),
         };
     }

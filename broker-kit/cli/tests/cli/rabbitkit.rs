@@ -22,7 +22,10 @@ fn service(queue: &str, kind: &str, consumers: u64) -> Running {
 fn worker(queue: &str, kind: &str) -> Running {
     let line =
         format!("{queue} --layout rabbitkit --queue-type {kind} --retry 1s,1s,1s --concurrency 16");
-    Running::worker(&line, &format!("{PRINT}; echo busy >&2; exit 75"))
+    Running::worker(
+        &format!("{line} --bind {queue}:created"),
+        &format!("{PRINT}; echo busy >&2; exit 75"),
+    )
 }
 
 /// The body, attempt and routing key of each try.

@@ -22,8 +22,23 @@ fn the_password_never_shows() {
 }
 
 #[test]
+fn the_environment_is_read_as_a_service_reads_it() {
+    let password = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&password, "guest\r\n").unwrap();
+    let url = node().url_for("guest", "wrong", "%2f");
+    let status = |line: &str| {
+        let mut command = kit(line);
+        command.env("AMQP_URL", format!("{url},{url}")).env("AMQP_PASSWORD_FILE", password.path());
+        Running::start(&mut command).wait()
+    };
+    status("status missing").fails("there is no queue");
+    status(&format!("status missing --url {url}")).fails("login refused");
+}
+
+#[test]
 fn bad_settings_are_named() {
     run("status orders --retry 5s,soon").fails("--retry");
+    run("status orders --retry 5M").fails("months");
     run("work orders --bind events -- true").fails("EXCHANGE:KEY");
     run("publish -k any -H region").fails("NAME=VALUE");
     run("perf --size 3").fails("invalid size");
