@@ -143,8 +143,8 @@ impl Suite<'_> {
         contender: &mut Contender,
         broker_count: &mut Option<u64>,
     ) -> Result<Sample> {
-        let Scenario { server, shape, .. } = *scenario;
         let Contender { client, style, .. } = *contender;
+        let (server, shape) = (scenario.server, scenario.shape_for(client));
         let run = |count| Run { server, shape, client, style, count, wrapper: &[] };
         let broker_sets_pace =
             server == Server::Rabbitmq && !(shape.packed && client == Client::Kit);

@@ -39,6 +39,9 @@ pub struct Figures {
     pub peak_rss_mb: Option<f64>,
     #[serde(skip)]
     pub cpu_us_per_s: f64,
+    /// The 1 MiB messages that went beside the measured ones.
+    #[serde(skip)]
+    pub bulk_per_s: Option<f64>,
 }
 
 impl Figures {
@@ -60,6 +63,10 @@ impl Figures {
             peak_rss_mb: median(|run| run.peak_rss_kib.map(|kib| kib as f64 / 1024.0)),
             cpu_us_per_s: median(|run| Some(micros(run.cpu) / run.elapsed.as_secs_f64()))
                 .unwrap_or_default(),
+            bulk_per_s: median(|run| {
+                (run.bulk_messages > 0)
+                    .then(|| run.bulk_messages as f64 / run.elapsed.as_secs_f64())
+            }),
         }
     }
 

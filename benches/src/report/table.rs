@@ -20,7 +20,7 @@ const COLUMNS: [(&str, usize); 11] = [
     ("vs peer", 7),
     ("vs raw", 6),
     ("style", 18),
-    ("target", 0),
+    ("target, notes", 0),
 ];
 
 type Cells = [String; COLUMNS.len()];
@@ -123,6 +123,7 @@ fn lines(row: &Row) -> impl Iterator<Item = Cells> {
                 verdict.map_or("not measured", |met| if met { "met" } else { "MISSED" })
             )
         });
+        let bulk = figures.bulk_per_s.map(|bulk| format!("beside {bulk:.0} MiB/s"));
         [
             if index == 0 { label(&row.scenario) } else { String::new() },
             client.to_string(),
@@ -138,7 +139,7 @@ fn lines(row: &Row) -> impl Iterator<Item = Cells> {
             against(peer),
             against(raw),
             if client.is_async() { style.to_string() } else { String::new() },
-            verdicts.collect::<Vec<_>>().join("; "),
+            verdicts.chain(bulk).collect::<Vec<_>>().join("; "),
         ]
     })
 }

@@ -171,6 +171,14 @@ fn row(name: &str, server: Server, shape: Shape) -> Scenario {
 }
 
 impl Scenario {
+    /// lapin walks all that is unconfirmed at each confirm, so the packs' wide window would slow it.
+    pub fn shape_for(&self, client: Client) -> Shape {
+        match client {
+            Lapin => Shape { window: self.shape.window.min(PUBLISH.window), ..self.shape },
+            _ => self.shape,
+        }
+    }
+
     fn without(mut self, clients: &[Client]) -> Self {
         self.clients.retain(|client| !clients.contains(client));
         self

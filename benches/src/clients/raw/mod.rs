@@ -9,7 +9,7 @@ use bytes::BufMut;
 use self::link::{CHANNEL, Link};
 use crate::message::{self, READ_HEADER};
 use crate::protocol::content::{BodyCheck, Header};
-use crate::protocol::frame::{BODY, Encode, Fields, HEADER, METHOD, method};
+use crate::protocol::frame::{BODY, Encode, FRAME_MAX, Fields, HEADER, METHOD, method};
 use crate::scenario::{ACK_BATCH, Work, Workload};
 use crate::workload::Job;
 use crate::workload::consume::compute;
@@ -32,7 +32,9 @@ pub(super) fn run(job: &Job) -> Result<Sample> {
 fn consume(link: &mut Link, job: &Job, meter: &Meter) -> Result<()> {
     let shape = &job.shape;
     // An ack follows a read that leaves a quarter of the prefetch unacked, or interrupts it at half.
-    let ack_batch = u64::from(shape.prefetch / 4).clamp(1, ACK_BATCH);
+    // Large bodies are acked sooner, since a server that is given much credit at once runs cold.
+    let per_read = (FRAME_MAX / shape.body_size.max(1)) as u64;
+    let ack_batch = u64::from(shape.prefetch / 4).min(per_read).clamp(1, ACK_BATCH);
     subscribe(link, job)?;
 
     let (mut received, mut acked) = (0, 0);
