@@ -173,6 +173,19 @@ mod tests {
     }
 
     #[test]
+    fn an_item_cannot_add_to_the_record_on_its_pack() {
+        let item = |n: i32| (vec![], None, None, Table::new().with("x-broker-kit-failures", n));
+        let pack = write(&[item(1), item(2)], 1 << 16).remove(0);
+        let record = Table::new().with("x-broker-kit-exchange", "x");
+        let mut headers = record.clone();
+        headers.extend(pack.properties().headers.unwrap().iter().flatten());
+        let properties = Properties { headers: Some(headers.view()), ..pack.properties() };
+        let returned = Message::new("q.dlx", "return", &properties, pack.body().clone()).unwrap();
+        let read = Unpacker::new(&returned).unwrap().map(|item| parts(&item).3);
+        assert!(read.eq([record.clone(), record]));
+    }
+
+    #[test]
     fn a_small_pack_cannot_unpack_to_gigabytes() {
         let headers = Table::new().with(FORMAT_HEADER, FORMAT).with("padding", &[0; 100_000][..]);
         let properties = Properties { headers: Some(headers.view()), ..Properties::default() };

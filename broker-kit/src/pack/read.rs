@@ -9,6 +9,7 @@ use super::{
     CountingId, FORMAT, FORMAT_HEADER, HAS_CORRELATION_ID, HAS_HEADERS, HAS_ID, ITEMS_HEADER,
     SIZE_HEADER, VERSION,
 };
+use crate::worker::is_record;
 
 /// Each item gets a copy of the pack's properties, so a small message could cost gigabytes.
 const MAX_UNPACKED_PROPERTIES: usize = 64 << 20;
@@ -233,10 +234,13 @@ fn merge(common: TableRef<'_>, own: TableRef<'_>) -> Table {
     if common.is_empty() || own.is_empty() {
         return if own.is_empty() { common } else { own }.into();
     }
-    let mut own_keys: Vec<_> = own.iter().flatten().map(|(key, _)| key).collect();
+    // A worker believes the record on a pack that it has sent round, so no item may add to it.
+    let has_record = common.iter().flatten().any(|(key, _)| is_record(key));
+    let own = own.iter().flatten().filter(|(key, _)| !(has_record && is_record(*key)));
+    let mut own_keys: Vec<_> = own.clone().map(|(key, _)| key).collect();
     own_keys.sort_unstable();
     let mut merged = Table::from(common);
     merged.retain(|key| own_keys.binary_search(&key).is_err());
-    merged.extend(own.iter().flatten());
+    merged.extend(own);
     merged
 }

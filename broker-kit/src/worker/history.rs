@@ -73,6 +73,11 @@ impl Names {
     }
 }
 
+/// Whether either layout keeps its record in this header.
+pub(crate) fn is_record(key: ShortStr<'_>) -> bool {
+    NAMES.contains(key) || rabbitkit::NAMES.contains(key)
+}
+
 /// Where a message first came from, and how often it has failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct History<'a> {

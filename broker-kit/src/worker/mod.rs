@@ -40,7 +40,7 @@ use tokio::sync::watch;
 pub use self::builder::WorkerBuilder;
 use self::builder::{Order, Settings};
 use self::copier::Copier;
-pub(crate) use self::history::{History, bounded_text};
+pub(crate) use self::history::{History, bounded_text, is_record};
 pub(crate) use self::layout::{Layout, MAX_DELAY};
 use self::pool::Pool;
 pub use self::queue::WorkQueue;

@@ -172,6 +172,25 @@ async fn a_compressed_spring_batch_is_unpacked_in_order_and_an_item_fails_alone(
 }
 
 #[tokio::test]
+async fn a_compressed_batch_that_keeps_coming_back_is_split() {
+    let scene = Scene::new().await;
+    scene.worker().start(async |_: broker_kit::Bytes| Ok(())).await.unwrap().stop().await;
+    let headers = Table::new().with("springBatchFormat", "lengthHeader4");
+    let properties = Properties { headers: Some(headers.view()), ..encoded("gzip") };
+    let items = compressed(Compression::gzip(), &b"\0\0\0\x01x".repeat(100)).await;
+    scene.publish_raw(properties, &items).await;
+    for _ in 0..8 {
+        let requeue = async || scene.channel.get(&scene.queue).await.unwrap().is_some();
+        broker_kit_tests::eventually("the batch is back", requeue).await;
+    }
+
+    let mut seen = Seen::by(scene.worker(), accept).await;
+    for _ in 0..100 {
+        assert_eq!(seen.next().await.body(), "x");
+    }
+}
+
+#[tokio::test]
 async fn a_compressed_batch_that_cannot_be_read_is_dead_lettered_whole() {
     let scene = Scene::new().await;
     let seen = Seen::by(scene.worker(), accept).await;
