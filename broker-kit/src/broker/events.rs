@@ -50,11 +50,13 @@ pub enum Event {
         reason: Arc<str>,
     },
     /// The broker takes publishes again.
+    #[non_exhaustive]
     Unblocked {
         /// Which connection.
         role: Role,
     },
     /// A worker began, or went back, to consuming.
+    #[non_exhaustive]
     ConsumerStarted {
         /// Its queue.
         queue: String,

@@ -14,8 +14,8 @@ use std::sync::Arc;
 use self::source::Group;
 use self::value::{Ladder, Nodes, Period, Raw, Secret, Setting, Size};
 use crate::{
-    BoxError, Broker, BrokerBuilder, Compression, Credentials, Error, Login, Packing, WhenFull,
-    WorkerBuilder,
+    BoxError, Broker, BrokerBuilder, Compression, ConnectOptions, Credentials, Error, Login,
+    Packing, WhenFull, WorkerBuilder,
 };
 
 macro_rules! groups {
@@ -115,12 +115,16 @@ impl Broker {
 }
 
 impl BrokerConfig {
-    /// Checks the URL and the login, and gives a builder with these settings.
-    pub fn builder(&self) -> Result<BrokerBuilder, Error> {
+    /// The nodes that `url` names, as it names them.
+    pub fn nodes(&self) -> Result<Vec<ConnectOptions>, Error> {
         let missing =
             || Error::setting("url", "it is not set, in the configuration or as AMQP_URL");
-        let nodes = self.url.clone().ok_or_else(missing)?.0;
-        let mut nodes = nodes.map_err(|problem| Error::setting("url", problem))?;
+        self.url.clone().ok_or_else(missing)?.0.map_err(|problem| Error::setting("url", problem))
+    }
+
+    /// Checks the URL and the login, and gives a builder with these settings.
+    pub fn builder(&self) -> Result<BrokerBuilder, Error> {
+        let mut nodes = self.nodes()?;
         if self.password.is_some() && self.password_file.is_some() {
             return Err(Error::setting("password_file", "password is set too"));
         }

@@ -33,6 +33,7 @@ impl Confirm {
 
     /// Resolves once this message and all before it have their outcomes, and leaves its own to
     /// whoever awaits the confirm.
+    #[doc(hidden)]
     pub fn settled(&self) -> impl Future<Output = ()> + Send + use<> {
         let (log, id) = (self.log.clone(), self.id);
         async move {

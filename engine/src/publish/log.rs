@@ -112,6 +112,7 @@ impl PublishLog {
     }
 
     /// Ends the messages whose deadline is not after `now`, and says when to call again.
+    #[doc(hidden)]
     pub fn expire(&self, now: Instant) -> Option<Instant> {
         self.give_up(|ring, wakes| {
             if ring.earliest_deadline.is_some_and(|earliest| earliest <= now) {

@@ -66,6 +66,7 @@ impl<'a> Publish<'a> {
 
 /// A body to publish. A borrowed one is copied once; a large shared one is never copied.
 #[derive(Clone)]
+#[non_exhaustive]
 pub enum Body<'a> {
     /// Bytes that the caller keeps.
     Borrowed(&'a [u8]),

@@ -38,7 +38,7 @@ async fn an_alarm_pauses_publishers_and_deadlines_still_hold() {
     assert_expires_unsent(&started_meanwhile).await;
     receipts.extend(send_all(&publisher, ["waits"]).await);
     solo.clear_alarm();
-    event(&mut events, |event| matches!(event, Event::Unblocked { role: Role::Publish })).await;
+    event(&mut events, |event| matches!(event, Event::Unblocked { role: Role::Publish, .. })).await;
     all_confirmed(receipts).await;
     assert_eq!(rig.take_bodies(&rig.queue).await, ["first", "waits"]);
     rig.until_ready().await;

@@ -56,7 +56,7 @@ async fn events_tell_of_an_outage_in_order() {
     let connected = event(&mut events, |event| matches!(event, Event::Connected { .. })).await;
     assert_matches!(connected, Event::Connected { node, .. } if node == proxy.address().to_string());
     let started = event(&mut events, is_start).await;
-    assert_matches!(started, Event::ConsumerStarted { queue } if queue == rig.queue);
+    assert_matches!(started, Event::ConsumerStarted { queue, .. } if queue == rig.queue);
 }
 
 #[tokio::test]
