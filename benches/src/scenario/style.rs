@@ -46,6 +46,8 @@ impl Style {
         use Workload::{Consume, EndToEnd, Mixed, Paced, Publish, SharedPublisher};
 
         let shape = &scenario.shape;
+        let is_small_on_wire =
+            scenario.server == Server::Wire && shape.body_size <= 256 && shape.prefetch > 1;
         let (runtime, pipeline) = match (client, shape.workload, shape.work) {
             (Client::Raw | Client::Blocking, ..) => (Current, Loop),
             (_, SharedPublisher, _) => (Multi, Tasks),
@@ -58,6 +60,9 @@ impl Style {
             (Amqprs, Publish, _) if shape.body_size >= BULK_SIZE => (Multi, Tasks),
             // Each of lapin's calls waits for its I/O thread, so they have to overlap.
             (Lapin, Publish, _) if scenario.server == Server::Wire => (Multi, Tasks),
+            (Lapin | Amqprs, Consume, _) if is_small_on_wire && shape.acks == Acks::Each => {
+                (Multi, Tasks)
+            }
             (Lapin, Consume, _) if shape.acks == Acks::Each => (Current, Concurrent),
             (Lapin, Publish | EndToEnd(_), _) => (Current, Concurrent),
             (Lapin, Paced(_), _) => (Multi, Concurrent),

@@ -7,6 +7,7 @@ mod outflow;
 mod outgoing;
 mod packer;
 mod receipt;
+mod timestamp;
 
 use std::fmt;
 use std::sync::Arc;

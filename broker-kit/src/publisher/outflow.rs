@@ -9,12 +9,13 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::id::Ids;
 use super::packer::Packer;
+use super::timestamp::unix_time_at;
 use super::{Outgoing, Receipt, Settings, WhenFull, keep_attached};
 use crate::body::{Sealed, Sealer};
 use crate::broker::Core;
 use crate::rate::Rate;
 use crate::telemetry::{Meter, PublishWatch};
-use crate::{Error, PublishError, PublishStats, Topology, after, secs, unix_time};
+use crate::{Error, PublishError, PublishStats, Topology, after, secs};
 
 /// One channel's worth of publishing, to any exchange.
 pub(crate) struct Outflow {
@@ -90,7 +91,7 @@ impl Outflow {
             id = self.ids.next();
             publish.properties.message_id = Some((&id).into());
         }
-        publish.properties.timestamp.get_or_insert_with(unix_time);
+        publish.properties.timestamp.get_or_insert_with(|| unix_time_at(now));
         publish.deadline = Some(deadline.into_std());
 
         #[cfg(feature = "testing")]
