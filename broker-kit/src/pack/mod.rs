@@ -11,9 +11,11 @@
 //! The items of a run share a correlation id and headers. The first has the run's id, and each
 //! later one counts up the 16 hexadecimal digits that the id ends in.
 
+mod buffers;
 mod read;
 mod write;
 
+pub(crate) use buffers::Buffers;
 pub use read::{MalformedPack, Unpacker};
 pub(crate) use write::{Item, PackWriter};
 
@@ -118,6 +120,7 @@ mod tests {
 
     fn write(items: &[Parts], max_bytes: usize) -> Vec<Message> {
         let (mut writers, mut scratch) = (Vec::<PackWriter>::new(), BytesMut::new());
+        let mut buffers = Buffers::default();
         for (body, id, correlation_id, headers) in items {
             let publish = Publish::new("x", "key", body).properties(Properties {
                 message_id: id.as_ref().map(Into::into),
@@ -128,13 +131,13 @@ mod tests {
             let item =
                 Item::new(&publish, Default::default(), headers.view(), &mut scratch).unwrap();
             if !writers.last_mut().is_some_and(|writer| writer.push(&item, max_bytes)) {
-                writers.push(PackWriter::new(&item));
+                writers.push(PackWriter::new(&item, &mut buffers));
             }
         }
         let deliver = |pack: Publish<'_>| {
             Message::new(pack.exchange, pack.routing_key, &pack.properties, pack.body.to_bytes())
         };
-        writers.into_iter().map(|writer| writer.finish(deliver).unwrap()).collect()
+        writers.into_iter().map(|writer| writer.finish(&mut buffers, deliver).unwrap()).collect()
     }
 
     #[test]

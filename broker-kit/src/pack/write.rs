@@ -1,11 +1,11 @@
 //! Building a pack.
 
-use amqp_engine::{Body, Properties, Publish, ShortStr, Table, TableRef};
+use amqp_engine::{Properties, Publish, ShortStr, Table, TableRef};
 use bytes::{BufMut, BytesMut};
 
 use super::{
-    CountingId, FORMAT, FORMAT_HEADER, HAS_CORRELATION_ID, HAS_HEADERS, HAS_ID, ITEMS_HEADER,
-    SIZE_HEADER, VERSION,
+    Buffers, CountingId, FORMAT, FORMAT_HEADER, HAS_CORRELATION_ID, HAS_HEADERS, HAS_ID,
+    ITEMS_HEADER, SIZE_HEADER, VERSION,
 };
 
 /// The room for a pack's properties and headers. It fits the smallest frame that RabbitMQ 4
@@ -69,7 +69,7 @@ pub(crate) struct PackWriter {
     shape: Vec<u8>,
     /// The first item's encoded properties.
     first: BytesMut,
-    body: Vec<u8>,
+    body: BytesMut,
     items: u32,
     runs: Vec<u8>,
     /// Where each run begins in `runs`.
@@ -83,7 +83,7 @@ pub(crate) struct PackWriter {
 }
 
 impl PackWriter {
-    pub(crate) fn new(first: &Item<'_>) -> Self {
+    pub(crate) fn new(first: &Item<'_>, buffers: &mut Buffers) -> Self {
         let publish = first.publish;
         let mut writer = Self {
             exchange: publish.exchange.as_bytes().to_vec(),
@@ -91,7 +91,7 @@ impl PackWriter {
             mandatory: publish.mandatory,
             shape: first.shape.to_vec(),
             first: BytesMut::new(),
-            body: Vec::with_capacity((4 + publish.body.len()).max(4096)),
+            body: buffers.take(),
             items: 0,
             runs: vec![VERSION],
             run_starts: Vec::new(),
@@ -150,11 +150,11 @@ impl PackWriter {
     }
 
     /// Hands the finished message to `send`. A pack of one is an ordinary message.
-    pub(crate) fn finish<T>(self, send: impl FnOnce(Publish<'_>) -> T) -> T {
+    pub(crate) fn finish<T>(self, buffers: &mut Buffers, send: impl FnOnce(Publish<'_>) -> T) -> T {
         let first = Properties::decode(&self.first).unwrap_or_default();
         let headers;
-        let (properties, body) = if self.items == 1 {
-            (first, Body::Borrowed(&self.body[4..]))
+        let (properties, start) = if self.items == 1 {
+            (first, 4)
         } else {
             let common = match self.uniform_headers {
                 true => first.headers,
@@ -164,17 +164,14 @@ impl PackWriter {
                 .with(FORMAT_HEADER, FORMAT)
                 .with(SIZE_HEADER, self.items as i32)
                 .with(ITEMS_HEADER, &self.runs[..]);
-            (
-                Properties { headers: Some(headers.view()), correlation_id: None, ..first },
-                // The log makes a copy of the exact size. This buffer grew by doubling, and
-                // keeping it would cost up to twice the byte budget.
-                Body::Borrowed(&self.body),
-            )
+            (Properties { headers: Some(headers.view()), correlation_id: None, ..first }, 0)
         };
-        let mut publish =
-            Publish::new(&self.exchange, &self.routing_key, body).properties(properties);
-        publish.mandatory = self.mandatory;
-        send(publish)
+        buffers.lend(self.body, start, |body| {
+            let mut publish =
+                Publish::new(&self.exchange, &self.routing_key, body).properties(properties);
+            publish.mandatory = self.mandatory;
+            send(publish)
+        })
     }
 
     fn start_run(&mut self, item: &Item<'_>) {

@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use super::builder::RoutedHeaders;
 use super::receipt::PackOutcome;
 use super::{Packing, Receipt, WhenFull};
-use crate::pack::{Item, PackWriter};
+use crate::pack::{Buffers, Item, PackWriter};
 use crate::{PublishError, PublishStats, lock, millis};
 
 /// Items gather only while this many messages await their confirms. Fewer would idle the
@@ -54,6 +54,7 @@ struct State {
     /// In the log, and not yet taken up by `run`.
     sealed: Vec<(Confirm, Share)>,
     scratch: BytesMut,
+    buffers: Buffers,
     /// Items in open or unconfirmed packs.
     items: usize,
     /// The room taken by open packs, and by those that the log holds.
@@ -281,7 +282,8 @@ impl Packer {
                     if state.open.len() == self.packing.open_packs {
                         self.seal(state, 0);
                     }
-                    let (writer, opened) = (PackWriter::new(&item), Instant::now());
+                    let writer = PackWriter::new(&item, &mut state.buffers);
+                    let opened = Instant::now();
                     state.open.push(OpenPack { writer, deadline, latest: deadline, opened, share });
                 }
                 None => match self.log.try_append(publish) {
@@ -325,7 +327,7 @@ impl Packer {
 
     fn seal(&self, state: &mut State, index: usize) {
         let OpenPack { writer, deadline, share, .. } = state.open.remove(index);
-        let appended = writer.finish(|mut publish| {
+        let appended = writer.finish(&mut state.buffers, |mut publish| {
             publish.deadline = Some(deadline.into_std());
             self.log.try_append(&publish)
         });
