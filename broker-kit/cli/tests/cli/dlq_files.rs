@@ -103,14 +103,17 @@ async fn headers_that_nest_past_our_limit_survive_the_round_trip() {
     let nest =
         |inner: Vec<u8>, _| [&b"A"[..], &(inner.len() as u32).to_be_bytes(), &inner].concat();
     let deep = [&b"\x04deep"[..], &(0..100).fold(b"V".to_vec(), nest)].concat();
-    let headers = Some(TableRef::validate_at_any_depth(&deep).unwrap());
+    let headers = TableRef::validate_at_any_depth(&deep).unwrap();
     let dlq = format!("{from}.dlq");
-    send(Publish::new("", &dlq, "x").properties(Properties { headers, ..Properties::default() }))
-        .await;
+    send(
+        Publish::new("", &dlq, "x")
+            .properties(Properties { headers: Some(headers), ..Properties::default() }),
+    )
+    .await;
 
     let export = run(&format!("dlq export {from}")).ok().out;
     assert!(export.contains("raw_headers"));
     run_with(&format!("dlq import {to}"), export).ok();
     let copy = take_all(&format!("{to}.dlq")).await.remove(0);
-    assert_eq!(copy.properties().header("deep"), headers.unwrap().get("deep"));
+    assert_eq!(copy.properties().header("deep"), headers.get("deep"));
 }
