@@ -42,7 +42,7 @@ impl Style {
     pub fn best(client: Client, scenario: &Scenario) -> Self {
         use Client::{Amqprs, Kit, Lapin};
         use Pipeline::{Concurrent, Loop, Tasks};
-        use Runtime::{Current, Multi};
+        use Runtime::{Current, Main, Multi};
         use Workload::{Consume, EndToEnd, Mixed, Paced, Publish, SharedPublisher};
 
         let shape = &scenario.shape;
@@ -56,7 +56,10 @@ impl Style {
             (_, Consume, Work::Compute) => (Multi, Tasks),
             (Lapin | Amqprs, Consume, Work::Yield) => (Multi, Concurrent),
             (_, Consume, Work::Yield | Work::FailOneInFive) => (Current, Concurrent),
+            (Lapin | Amqprs, Mixed, _) => (Main, Loop),
             (_, Mixed, _) => (Multi, Loop),
+            (Amqprs, Paced(_), _) => (Current, Concurrent),
+            (Lapin, Publish, _) if shape.body_size >= 64 << 10 => (Main, Concurrent),
             (Amqprs, Publish, _) if shape.body_size >= BULK_SIZE => (Multi, Tasks),
             // Each of lapin's calls waits for its I/O thread, so they have to overlap.
             (Lapin, Publish, _) if scenario.server == Server::Wire => (Multi, Tasks),
