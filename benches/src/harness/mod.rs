@@ -103,10 +103,11 @@ impl Suite<'_> {
         }
         let runs = if scenario.shape.workload == Workload::Idle { 1 } else { self.options.runs() };
         let mut broker_count = None;
-        for round in 0..runs {
-            // Each round begins with another client, so that none always runs first.
-            for turn in 0..contenders.len() {
-                let index = (round + turn) % contenders.len();
+        let mut order: Vec<_> = (0..contenders.len()).collect();
+        for _ in 0..runs {
+            // In a fixed order, the broker's periodic work on its log would keep hitting one client.
+            fastrand::shuffle(&mut order);
+            for &index in &order {
                 let contender = &mut contenders[index];
                 if contender.samples.is_err() {
                     continue;
