@@ -105,19 +105,23 @@ impl Selection {
     }
 
     pub(super) fn matches(&self, letter: &DeadLetter) -> bool {
-        let is_named = |message: &Message| {
-            message
-                .properties()
-                .message_id
-                .is_some_and(|id| self.ids.iter().any(|named| id == named))
-        };
-        let has_id = || {
-            is_named(&letter.0)
-                || letter.items().is_some_and(|mut items| items.any(|item| is_named(&item)))
-        };
         let has_error =
             |text: &String| letter.error().is_some_and(|error| error.to_lowercase().contains(text));
-        (self.ids.is_empty() || has_id()) && self.error.as_ref().is_none_or(has_error)
+        (self.ids.is_empty() || !self.ids_of(letter).is_empty())
+            && self.error.as_ref().is_none_or(has_error)
+    }
+
+    /// Those of the named ids that `letter` or one of its items has.
+    pub(super) fn ids_of(&self, letter: &DeadLetter) -> Vec<String> {
+        if self.ids.is_empty() {
+            return Vec::new();
+        }
+        let named = |message: Message| {
+            let id = message.properties().message_id?;
+            self.ids.iter().find(|named| id == *named).cloned()
+        };
+        let items = letter.items().into_iter().flatten();
+        std::iter::once(letter.0.clone()).chain(items).filter_map(named).collect()
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Replay {
 pub struct ReplayEvent<'a> {
     /// Its `message_id`.
     pub id: Option<ShortStr<'a>>,
+    /// Which of the [selection's ids](Selection::id) it has, itself or in the items of a pack.
+    pub selected_ids: &'a [String],
     /// Why it stays in the DLQ, if it does.
     pub error: Option<&'a PublishError>,
     /// Its place in the DLQ, from 1.
@@ -60,6 +62,7 @@ pub struct ReplayReport {
 struct Original {
     acker: Acker,
     id: Option<Vec<u8>>,
+    selected_ids: Vec<String>,
     position: u64,
 }
 
@@ -100,9 +103,11 @@ impl Replay {
         let copies = Verbatim::new(&self.admin.broker);
 
         let ((tally, progress), mut kept) = (watch::channel(ReplayReport::default()), Vec::new());
-        let settle = |Original { acker, id, position }, outcome: Result<(), PublishError>| {
+        let settle = |Original { acker, id, selected_ids, position },
+                      outcome: Result<(), PublishError>| {
             observe(ReplayEvent {
                 id: id.as_ref().map(Into::into),
+                selected_ids: &selected_ids,
                 error: outcome.as_ref().err(),
                 position,
             });
@@ -165,7 +170,8 @@ impl Replay {
             let sent =
                 copies.send(copy.properties(copy_properties(letter.properties(), &headers))).await;
             let id = letter.id().map(|id| id.as_bytes().to_vec());
-            room.send((Original { acker, id, position: scan.examined }, sent));
+            let selected_ids = self.selection.ids_of(&letter);
+            room.send((Original { acker, id, selected_ids, position: scan.examined }, sent));
             if scan.is_fragile {
                 let settled = progress.wait_for(|now| now.replayed + now.failed == scan.examined);
                 if !settled.await.is_ok_and(|now| now.failed == 0) {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use broker_kit::admin::{Program, exchange_exists};
 use broker_kit::{
-    Binding, Exchange, Message, Queue, QueueKind, Rabbitkit, Topology, Value, WorkQueue, secs,
+    Binding, BrokerBuilder, Exchange, Message, Queue, QueueKind, Rabbitkit, Topology, Value,
+    WorkQueue, secs,
 };
 use serde_json::json;
 use tracing_subscriber::filter::LevelFilter;
@@ -25,7 +26,7 @@ pub struct Arguments {
     #[command(flatten)]
     target: Target,
     /// Route messages to the queue; may be repeated. A missing exchange is declared as a topic exchange,
-    /// or in rabbitkit's layout as a direct one unless the key has a wildcard
+    /// or in rabbitkit's layout as a direct one unless one of its keys has a wildcard
     #[arg(long, value_name = "EXCHANGE:KEY", value_parser = binding)]
     bind: Vec<(String, String)>,
     /// The delays before each retry, or `none` [default: 5s,30s,2m,10m]
@@ -37,9 +38,9 @@ pub struct Arguments {
     /// How long one run may take, before it is killed and retried
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = options::duration)]
     timeout: Duration,
-    /// How long running programs get to finish after SIGTERM
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = options::duration)]
-    drain_timeout: Duration,
+    /// How long running programs get to finish after SIGTERM [default: AMQP_SHUTDOWN_TIMEOUT, or 30s]
+    #[arg(long, value_name = "DURATION", value_parser = options::duration)]
+    drain_timeout: Option<Duration>,
     /// The work queue's type [default: quorum, or classic in rabbitkit's layout]
     #[arg(long, value_name = "TYPE")]
     queue_type: Option<QueueType>,
@@ -64,8 +65,9 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     let (name, rest) = arguments.command.split_first().context("name a program after --")?;
     let (program, queue) = (Program::new(name, rest)?, arguments.work_queue()?);
     output::log(LevelFilter::INFO);
-    let broker =
-        global.broker(secs(30))?.shutdown_timeout(arguments.drain_timeout).connect().await?;
+    let broker = global.broker(secs(30))?;
+    let broker = arguments.drain_timeout.into_iter().fold(broker, BrokerBuilder::shutdown_timeout);
+    let broker = broker.connect().await?;
 
     let mut worker =
         broker.worker(queue).concurrency(arguments.concurrency).timeout(arguments.timeout);
@@ -75,7 +77,9 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     if arguments.attach {
         worker = worker.attach();
     }
-    for (exchange, key) in arguments.bind {
+    for (exchange, key) in arguments.bind.clone() {
+        let mut keys = arguments.bind.iter().filter(|(other, _)| *other == exchange);
+        let has_wildcard = keys.any(|(_, key)| key.contains(['*', '#']));
         worker = match exchange_exists(&broker, &exchange).await? && !exchange.is_empty() {
             // Its type is unknown, so declaring it could conflict.
             true => worker.declare(Topology::new().binding(Binding::queue(
@@ -84,7 +88,7 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
                 key,
             ))),
             // As rabbitkit would declare it, when it is given only the name.
-            false if arguments.target.layout == Layout::Rabbitkit && !key.contains(['*', '#']) => {
+            false if arguments.target.layout == Layout::Rabbitkit && !has_wildcard => {
                 worker.bind(Exchange::direct(exchange), key)
             }
             false => worker.bind(Exchange::topic(exchange), key),

@@ -102,6 +102,20 @@ async fn filters_limits_and_dry_runs_take_only_what_they_name() {
 }
 
 #[tokio::test]
+async fn the_id_of_an_item_replays_its_pack() {
+    let queue = work_queue().await;
+    let (dlq, headers) =
+        (format!("{queue}.dlq"), Table::new().with("springBatchFormat", "lengthHeader4"));
+    let properties = Properties {
+        message_id: Some("batch".into()),
+        headers: Some(headers.view()),
+        ..Properties::default()
+    };
+    send(Publish::new("", &dlq, b"\0\0\0\x01a\0\0\0\x01b").properties(properties)).await;
+    assert_eq!(run(&format!("dlq replay {queue} --id batch:1")).ok().out, "1 replayed, 0 failed\n");
+}
+
+#[tokio::test]
 async fn it_ends_although_every_message_fails_again() {
     let queue = work_queue().await;
     fill_dlq(&queue, 30);

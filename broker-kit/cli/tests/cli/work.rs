@@ -102,6 +102,27 @@ async fn sigterm_lets_running_programs_finish_and_gives_back_the_rest() {
     assert_eq!(depth(&queue).await, 3);
 }
 
+#[tokio::test]
+async fn the_drain_takes_its_deadline_from_the_environment() {
+    let queue = unique("work");
+    let mut command = kit(&format!("work {queue} --retry none -- sh -c"));
+    command.arg("echo began; sleep 20; echo ended").env("AMQP_SHUTDOWN_TIMEOUT", "1s");
+    let mut worker = Running::start(&mut command);
+    worker.wait_for("consuming \"");
+    run_with(&format!("publish -k {queue}"), "slow\n").ok();
+    worker.wait_for("began");
+    assert_eq!(worker.terminate().fails("1 cut off").out, "began\n");
+}
+
+#[tokio::test]
+async fn one_wildcard_makes_a_new_exchange_a_topic_exchange_in_rabbitkits_layout() {
+    let queue = unique("work");
+    let binds = format!("--bind {queue}:a.created --bind {queue}:b.*");
+    let mut worker = Running::worker(&format!("{queue} --layout rabbitkit {binds}"), "cat");
+    run_with(&format!("publish --exchange {queue} -k b.paid"), "routed\n").ok();
+    worker.wait_for("routed");
+}
+
 fn wait_until_gone(process_id: &str) {
     let stat = format!("/proc/{}/stat", process_id.trim().parse::<u32>().unwrap());
     wait_until("the grandchild is gone", || {

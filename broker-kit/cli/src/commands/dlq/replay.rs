@@ -42,9 +42,9 @@ pub async fn run(global: &Global, broker: &Broker, arguments: Arguments) -> anyh
 
     let bar = output::progress(Some(choice.reach(admin.dead_letters().await?)));
     let (mut moved, mut unseen) = (0, choice.id.clone());
-    let observe = |ReplayEvent { id, error, position, .. }: ReplayEvent<'_>| {
+    let observe = |ReplayEvent { id, selected_ids, error, position, .. }: ReplayEvent<'_>| {
         bar.set_position(position);
-        unseen.retain(|wanted| id.is_none_or(|id| id != wanted.as_str()));
+        unseen.retain(|wanted| !selected_ids.contains(wanted));
         let Some(error) = error else { return moved += 1 };
         let json = json!({ "id": id.map(|id| id.to_string_lossy()), "error": error.to_string() });
         output::report_failure(
