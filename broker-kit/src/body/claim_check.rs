@@ -42,7 +42,7 @@ impl ClaimCheck {
         match self.store.put(&self.path_of(&name), body.into()).await {
             Ok(_) => Ok(name.into()),
             Err(cause) => Err(amqp_engine::Error::Unreachable {
-                address: "the claim-check store".into(),
+                address: super::seal::STORE.into(),
                 cause: Arc::new(io::Error::other(cause)),
             }),
         }

@@ -9,6 +9,12 @@ use tokio::time::{Instant, timeout_at};
 use super::encoding::{self, Encoding};
 use super::{Bodies, Compression, INLINE_BYTES};
 
+const SEALING: &str = "compressing or storing the body";
+
+/// What errors call the claim check's store.
+#[cfg(any(feature = "claim-check", feature = "postgres"))]
+pub(super) const STORE: &str = "the claim-check store";
+
 pub(crate) struct Sealer {
     bodies: Arc<Bodies>,
     compression: Option<Compression>,
@@ -35,6 +41,16 @@ impl Sealer {
         publish.body.len() >= self.min_size
     }
 
+    /// Whether a transient `error` comes from sealing, and so says nothing of the broker.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn is_cause_of(error: &Error) -> bool {
+        match error {
+            Error::Timeout(what) => *what == SEALING,
+            Error::Unreachable { address, .. } => **address == *STORE,
+            _ => false,
+        }
+    }
+
     /// `None` if the body is to travel as it is.
     pub(crate) async fn seal_by(
         &self,
@@ -45,7 +61,7 @@ impl Sealer {
             return Ok(None);
         }
         let sealed = timeout_at(deadline, self.seal(publish)).await;
-        sealed.unwrap_or(Err(Error::Timeout("compressing or storing the body")))
+        sealed.unwrap_or(Err(Error::Timeout(SEALING)))
     }
 
     async fn seal(&self, publish: &Publish<'_>) -> Result<Option<Sealed>, Error> {

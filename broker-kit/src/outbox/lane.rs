@@ -13,13 +13,14 @@ use futures_util::TryStreamExt;
 use sqlx::postgres::PgRow;
 use sqlx::{AssertSqlSafe, PgConnection, Row, SqlSafeStr, SqlStr};
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::relay::Shared;
 use super::row::{SELECTION, Stored};
 use crate::backoff::Backoff;
+use crate::body::Sealer;
 use crate::publisher::Lease;
-use crate::{Failure, FailureKind, PublishError, Receipt, secs};
+use crate::{Failure, FailureKind, PublishError, Receipt, after, secs};
 
 /// A database that is silent for this long counts as out.
 const DATABASE_TIMEOUT: Duration = secs(30);
@@ -57,6 +58,8 @@ struct Outcomes {
     errors: Vec<String>,
     /// Why the broker took none of the rest.
     outage: Option<PublishError>,
+    /// Whether the batch came to the end of the rows that wait.
+    is_last: bool,
 }
 
 impl Lane {
@@ -95,9 +98,9 @@ impl Lane {
             let relayed = self.relay_batch().await;
             let rest = async {
                 match relayed {
-                    Ok(rows) => {
+                    Ok(is_last) => {
                         backoff = Backoff::default();
-                        if rows < usize::from(settings.batch_size) {
+                        if is_last {
                             let _ = timeout(settings.poll_interval, bell.notified()).await;
                         }
                     }
@@ -114,12 +117,12 @@ impl Lane {
         }
     }
 
-    /// Says how many rows it took.
-    async fn relay_batch(&self) -> Result<usize, Failure> {
+    /// Says whether it left no row waiting.
+    async fn relay_batch(&self) -> Result<bool, Failure> {
         let pool = &self.relay.outbox.0.pool;
         let mut transaction = in_time(pool.begin_with(self.begin.clone())).await?;
         let outcomes = self.publish(&mut transaction).await?;
-        let Outcomes { confirmed, failed, errors, outage } = outcomes;
+        let Outcomes { confirmed, failed, errors, outage, is_last } = outcomes;
 
         if !confirmed.is_empty() {
             let delete = sqlx::query(self.delete.clone()).bind(&confirmed);
@@ -139,18 +142,26 @@ impl Lane {
 
         self.relay.relayed.fetch_add(confirmed.len() as u64, Ordering::Relaxed);
         self.relay.failed.fetch_add(failed.len() as u64, Ordering::Relaxed);
-        outage.map_or(Ok(confirmed.len() + failed.len()), |error| Err(error.into()))
+        outage.map_or(Ok(is_last), |error| Err(error.into()))
     }
 
     /// Rows are sent as they are read, so the publisher's limits bound the memory that they take.
     async fn publish(&self, transaction: &mut PgConnection) -> Result<Outcomes, sqlx::Error> {
         let (mut outcomes, mut receipts) = (Outcomes::default(), Vec::new());
         let mut rows = sqlx::query(self.select.clone()).fetch(transaction);
-        while outcomes.outage.is_none()
-            && let Some(row) = in_time(rows.try_next()).await?
-        {
+        // Slow rows end a batch early, or the server would take the transaction for abandoned.
+        let enough = after(Instant::now(), self.relay.settings.timeout);
+        while outcomes.outage.is_none() {
+            let Some(row) = in_time(rows.try_next()).await? else {
+                let taken = receipts.len() + outcomes.failed.len();
+                outcomes.is_last = taken < usize::from(self.relay.settings.batch_size);
+                break;
+            };
             let id = row.try_get(0)?;
             receipts.extend(self.send(id, &row, &mut outcomes).await.map(|receipt| (id, receipt)));
+            if Instant::now() >= enough {
+                break;
+            }
         }
         for (id, receipt) in receipts {
             match receipt.await {
@@ -171,9 +182,9 @@ impl Lane {
 }
 
 impl Outcomes {
-    /// A row that never left, through no fault of its own, keeps its place in the order.
+    /// A row that never left, because the broker took none, keeps its place in the order.
     fn add_error(&mut self, id: i64, error: PublishError) {
-        let is_outage = matches!(error, PublishError::NotSent(_))
+        let is_outage = matches!(&error, PublishError::NotSent(cause) if !Sealer::is_cause_of(cause))
             && Failure::from(error.clone()).kind() == FailureKind::Transient;
         match is_outage {
             true => self.outage = Some(error),

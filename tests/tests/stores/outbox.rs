@@ -1,11 +1,18 @@
 //! The transactional outbox.
 
+use std::sync::Arc;
+
 use broker_kit::outbox::{EnqueueError, Outbox, Relay, RelayBuilder};
 use broker_kit::sqlx::PgPool;
 use broker_kit::{
-    Broker, Error, Exchange, Json, Outgoing, Properties, Queue, Topology, Value, millis, secs,
+    Broker, ClaimCheck, Error, Exchange, Json, Outgoing, Properties, Queue, Topology, Value,
+    millis, secs,
 };
 use broker_kit_tests::{Postgres, Proxy, RabbitMq, eventually, unique};
+use object_store::ObjectStore;
+use object_store::local::LocalFileSystem;
+use object_store::memory::InMemory;
+use object_store::throttle::{ThrottleConfig, ThrottledStore};
 
 use crate::support::{Rig, Seen, pool};
 
@@ -274,5 +281,28 @@ fn the_manual_shows_the_tables_that_the_kit_creates() {
         ("docs/deduplication.md", "broker-kit/src/dedup/inbox.sql", "broker_kit_inbox"),
     ] {
         assert!(read(page).contains(&read(definition).replace("{table}", table)), "{page}");
+    }
+}
+
+#[tokio::test]
+async fn a_row_that_the_claim_check_store_does_not_take_holds_up_no_other() {
+    // The prefix is a file here, so that nothing can be put under it.
+    let broken = LocalFileSystem::new_with_prefix(env!("CARGO_MANIFEST_DIR")).unwrap();
+    let never = ThrottleConfig { wait_put_per_call: secs(3600), ..ThrottleConfig::default() };
+    let stores: [Arc<dyn ObjectStore>; 2] =
+        [Arc::new(broken), Arc::new(ThrottledStore::new(InMemory::new(), never))];
+    for store in stores {
+        let stage = Stage::new().await;
+        let claim_check = ClaimCheck::new(store, "Cargo.toml").threshold(100);
+        let broker = Broker::builder().uri(RabbitMq::shared().url()).claim_check(claim_check);
+        let broker = broker.connect().await.unwrap();
+        stage.commit(vec![0; 200]).await;
+        stage.commit("small").await;
+
+        let relay = stage.outbox.relay(&broker).timeout(secs(1)).poll_interval(secs(3600));
+        let relay = relay.start().await.unwrap();
+        stage.seen.reaches(1).await;
+        assert!(stage.sql("SELECT last_error FROM TABLE").contains("stor"));
+        relay.stop().await;
     }
 }
