@@ -62,7 +62,7 @@ impl<S, L> WorkerBuilder<S, L> {
         Plain<F>: Handler<Arguments, S>,
         L: Layer<Endpoint<Plain<F>, Arguments, S>>,
     {
-        Worker::start(self.runtime, self.builder.start(Plain(handler)))
+        Worker::start(self.runtime, async { self.builder.start(Plain(handler)).await })
     }
 
     /// See [`WorkerBuilder::serve`](crate::WorkerBuilder::serve).
@@ -73,7 +73,7 @@ impl<S, L> WorkerBuilder<S, L> {
         T: Into<Outgoing<'static>> + 'static,
         L: Layer<Endpoint<Replying<Plain<F>, T>, Arguments, S>>,
     {
-        Worker::start(self.runtime, self.builder.serve(Plain(handler)))
+        Worker::start(self.runtime, async { self.builder.serve(Plain(handler)).await })
     }
 }
 
@@ -106,6 +106,7 @@ impl Worker {
         self.worker.stats()
     }
 
+    /// `starting` builds the middleware too, which may need the runtime.
     fn start(
         runtime: Arc<Runtime>,
         starting: impl Future<Output = Result<crate::Worker, Error>>,

@@ -8,7 +8,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
@@ -75,11 +75,12 @@ impl fmt::Debug for RedisStore {
 
 type Key = Arc<[u8]>;
 
-#[derive(Debug)]
 pub(super) struct Ledger {
     prefix: Vec<u8>,
     desk: Arc<Desk>,
-    courier: AbortHandle,
+    courier: Courier,
+    /// Started by the first claim, since a worker may be built outside the runtime.
+    running: OnceLock<AbortHandle>,
 }
 
 /// Where handlers leave their steps for the [`Courier`].
@@ -133,7 +134,8 @@ impl Ledger {
             // The length keeps queue `a` with key `b:c` apart from queue `a:b` with key `c`.
             prefix: format!("{}:{}:{scope}:", store.prefix, scope.len()).into(),
             desk,
-            courier: tokio::spawn(courier.run()).abort_handle(),
+            courier,
+            running: OnceLock::new(),
         });
         let stopping = ledger.clone();
         worker.before_stop(async move { stopping.flush().await });
@@ -141,6 +143,7 @@ impl Ledger {
     }
 
     pub(super) async fn claim(&self, key: &[u8]) -> Result<Answer<Claim<'_>>, Unavailable> {
+        self.running.get_or_init(|| tokio::spawn(self.courier.clone().run()).abort_handle());
         let key: Key = self.prefix.iter().chain(key).copied().collect();
         let (reply, answer) = oneshot::channel();
         {
@@ -164,6 +167,9 @@ impl Ledger {
 
     /// Waits until the steps so far have been tried.
     async fn flush(&self) {
+        if self.running.get().is_none() {
+            return;
+        }
         let (reply, answer) = oneshot::channel();
         // No message has the empty key, so releasing that changes nothing.
         let request =
@@ -175,7 +181,13 @@ impl Ledger {
 
 impl Drop for Ledger {
     fn drop(&mut self) {
-        self.courier.abort();
+        self.running.get().into_iter().for_each(AbortHandle::abort);
+    }
+}
+
+impl fmt::Debug for Ledger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ledger").finish_non_exhaustive()
     }
 }
 
@@ -210,6 +222,7 @@ impl Drop for Claim<'_> {
 }
 
 /// Carries requests to the server, and renews the leases.
+#[derive(Clone)]
 struct Courier {
     client: Client,
     connection: Option<MultiplexedConnection>,

@@ -135,3 +135,23 @@ async fn a_wrong_password_fails_at_once_and_no_password_shows() {
     rig.publish(["same", "same"]).await;
     handled(&worker, 2).await;
 }
+
+#[tokio::test]
+async fn a_blocking_worker_deduplicates_too() {
+    let (rig, seen) = (Rig::new().await, Seen::default());
+    let (queue, noted) = (rig.queue.clone(), seen.clone());
+    // A thread of its own knows of no runtime, like a plain `main`.
+    let start = std::thread::spawn(move || {
+        let broker = broker_kit::blocking::Broker::connect(RabbitMq::shared().url()).unwrap();
+        let dedup = Dedup::in_redis(broker.wait(store(Redis::shared())));
+        let handler = move |message: Message| {
+            noted.add(&message);
+            Ok(())
+        };
+        broker.worker(queue).retry([]).layer(dedup).start(handler).unwrap()
+    });
+    let worker = start.join().unwrap();
+    rig.publish(["a", "a", "b"]).await;
+    eventually("all are handled", async || worker.stats().handled == 3).await;
+    assert_eq!(seen.sorted_bodies(), ["a", "b"]);
+}
