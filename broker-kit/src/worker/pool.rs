@@ -113,6 +113,8 @@ enum SlotState {
     Woken,
     /// With the start of the running handler, unless it waits between tries.
     Busy(Option<Instant>),
+    /// With a message whose middleware stops and starts the clock.
+    Following(crate::Message),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -167,7 +169,7 @@ impl Pool {
             SlotState::Starting => {}
             SlotState::Idle(_) => state.idle.retain(|other| *other != slot),
             SlotState::Woken => state.on_their_way -= 1,
-            SlotState::Busy(_) => state.running -= 1,
+            SlotState::Busy(_) | SlotState::Following(_) => state.running -= 1,
         }
         state.weight = weight.unwrap_or(state.weight);
 
@@ -211,6 +213,17 @@ impl Pool {
     /// Notes that a busy slot starts its handler again, or waits to.
     pub(super) fn restart_clock(&self, slot: usize, start: Option<Instant>) {
         lock(&self.state).slots[slot] = SlotState::Busy(start);
+    }
+
+    /// Goes by `message`'s clock for a busy slot, which could not report a restart if its handler
+    /// then blocked the thread.
+    pub(super) fn follow_clock(&self, slot: usize, message: crate::Message) {
+        lock(&self.state).slots[slot] = SlotState::Following(message);
+    }
+
+    /// Counts messages that a slot tries again in place as taken.
+    pub(super) fn take_again(&self, messages: usize) {
+        lock(&self.state).taken += messages as u64;
     }
 
     /// Notes that a busy slot will never come back.
@@ -259,10 +272,11 @@ impl Pool {
     /// How long the oldest running handler has run.
     pub(super) fn longest_run(&self) -> Duration {
         let state = lock(&self.state);
-        let starts = state
-            .slots
-            .iter()
-            .filter_map(|slot| if let SlotState::Busy(start) = slot { *start } else { None });
+        let starts = state.slots.iter().filter_map(|slot| match slot {
+            SlotState::Busy(start) => *start,
+            SlotState::Following(message) => message.clock_start(),
+            _ => None,
+        });
         starts.min().map_or(Duration::ZERO, |start| start.elapsed())
     }
 }

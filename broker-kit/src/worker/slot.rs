@@ -256,10 +256,16 @@ impl Slot {
         }
         self.restart_clock();
         let live = retries.into_iter().filter(|retry| retry.ticket.is_live());
-        live.map(|retry| (retry.message, retry.ticket)).collect()
+        let again: Vec<_> = live.map(|retry| (retry.message, retry.ticket)).collect();
+        self.worker.pool.take_again(again.len());
+        again
     }
 
     fn poll_timeout(&mut self, message: Option<&Message>, cx: &mut Context<'_>) -> Poll<Failure> {
+        if let Some(message) = message.filter(|it| it.has_leftovers() && it.clock_start().is_some())
+        {
+            self.worker.pool.follow_clock(self.index, message.clone());
+        }
         let timeout = self.worker.settings.timeout;
         let mut deadline = after(self.started, timeout);
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
@@ -267,7 +273,6 @@ impl Slot {
         while pin!(coop::unconstrained(timer.as_mut())).poll(cx).is_ready() {
             if let Some(start) = message.and_then(Message::clock_start) {
                 (self.started, deadline) = (start, after(start, timeout));
-                self.worker.pool.restart_clock(self.index, Some(start));
             }
             if timer.deadline() >= deadline {
                 return Poll::Ready(Failure::transient(format!(

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 
+use broker_kit::middleware::RateLimit;
 use broker_kit::{Message, Problem, Role, millis, secs};
 use broker_kit_tests::{eventually, wait_until};
 
@@ -46,6 +47,30 @@ async fn a_handler_that_blocks_past_its_time_out_is_not_live_until_it_returns() 
     release.wait();
     assert!(!was_live);
     rig.until_ready().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_wait_in_middleware_does_not_count_against_a_handler_that_blocks() {
+    let rig = Rig::with(|builder| builder.liveness_timeout(millis(200))).await;
+    let (broker, blocked) = (rig.broker.clone(), Seen::new());
+    let note = blocked.clone();
+    // The second begins shortly before the time-out would have passed.
+    let worker = rig.worker().timeout(secs(3)).layer(RateLimit::new(1, millis(2800)));
+    let handler = move |body: String| async move {
+        let began = std::time::Instant::now();
+        let is_stuck = |problem: &Problem| matches!(problem, Problem::WorkerStuck(_));
+        if body == "1" {
+            let is_noticed = || broker.health().problems().iter().any(is_stuck);
+            tokio::task::block_in_place(|| wait_until("it is noticed", is_noticed));
+            note.push(began.elapsed());
+        }
+        Ok(())
+    };
+    worker.start(handler).await.unwrap();
+    rig.put("0").await;
+    rig.put("1").await;
+    let noticed_after = blocked.until(1).await[0];
+    assert!(noticed_after > secs(2), "{noticed_after:?}");
 }
 
 #[tokio::test]

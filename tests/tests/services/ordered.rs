@@ -42,12 +42,13 @@ fn both_kinds() -> [Queue; 2] {
 async fn retries_happen_in_place_and_the_last_leads_to_the_dlq() {
     let name = unique("ordered");
     let worker = connect().await.worker(&name).retry([millis(20), millis(20)]);
-    let (_, tries) = trying(worker, |number, message| {
+    let (worker, tries) = trying(worker, |number, message| {
         fail_if(number == 3 || number == 1 && message.attempt() < 2)
     })
     .await;
     publish(&to_queues().await, &name, 0..6).await;
     assert_eq!(tries.includes(5).await, [0, 1, 1, 2, 3, 3, 3, 4, 5]);
+    assert_eq!((worker.stats().consumed, worker.stats().retried), (9, 3));
     holds(&format!("{name}.dlq"), 1).await;
 }
 
