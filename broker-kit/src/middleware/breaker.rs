@@ -75,7 +75,10 @@ impl<Inner: Service> Service for Guarded<Inner> {
         let mut call = circuit
             .admit(Try::of(&message))
             .ok_or_else(|| Deferred::because("the circuit is open"))?;
-        let result = inner.run(message).await;
+        let result = match inner.run(message.clone()).await {
+            Ok(()) => message.confirm_publishes().await,
+            failed => failed,
+        };
         call.verdict = match &result {
             Ok(()) => Verdict::Up,
             Err(failure) if Deferred::is(failure) => Verdict::Unknown,

@@ -193,7 +193,7 @@ impl Copy {
         let settlement = tokio::select! {
             biased;
             () = ticket.lost() => Settlement::Release,
-            settlement = self.send_until_taken(&message, step, failed) => settlement,
+            settlement = self.send_until_taken(&message, &ticket, step, failed) => settlement,
         };
         let counters = &self.worker.counters;
         match (settlement, step) {
@@ -210,6 +210,7 @@ impl Copy {
     async fn send_until_taken(
         &mut self,
         message: &Message,
+        ticket: &Ticket,
         step: Step,
         failed: Option<Failed>,
     ) -> Settlement {
@@ -217,8 +218,14 @@ impl Copy {
         let (layout, copier) = (&worker.origin.layout, &worker.copier);
         let (routing_key, headers) = layout.copy_of(message, step, failed.as_ref());
         let exchange = layout.exchange().unwrap_or_default();
-        let copy = Publish::new(exchange, &routing_key, message.body())
-            .properties(copy_properties(message.properties(), &headers));
+        let mut properties = copy_properties(message.properties(), &headers);
+        if step == Step::Return {
+            // It meets no delay that this could cut short.
+            properties.expiration = message.properties().expiration;
+        }
+        let copy = Publish::new(exchange, &routing_key, message.body()).properties(properties);
+        // Such a copy only spares the message a redelivery, which is not worth a stop's deadline.
+        let is_optional = step == Step::Return && matches!(ticket, Ticket::Whole(_));
 
         let mut gate = None;
         let mut backoff = Backoff::default();
@@ -236,6 +243,9 @@ impl Copy {
                 sent = park_at_standstill => sent,
             };
             let Err(error) = sent else { return Settlement::Ack };
+            if is_optional && worker.stop.borrow().is_some() {
+                return Settlement::Release;
+            }
             let (queue, id) = (layout.queue(), copy.properties.message_id);
             if is_hopeless(&error) {
                 tracing::warn!(queue, ?id, %error, "cannot copy a failed message, so it is rejected into the DLQ");

@@ -1,7 +1,7 @@
 //! A message that kills the process that handles it.
 
 use broker_kit::engine::{Connection, ConsumeOptions};
-use broker_kit::{Broker, Event, Message, Queue, Table, Worker, WorkerBuilder, millis};
+use broker_kit::{Broker, Event, Message, Properties, Queue, Table, Worker, WorkerBuilder, millis};
 use broker_kit_tests::{eventually, soon};
 use tokio::sync::Notify;
 
@@ -218,6 +218,51 @@ async fn a_rolling_restart_makes_no_suspects_of_the_messages_that_it_passes_alon
     let gate = Gate::new();
     gate.guard(rig.worker()).await;
     assert_eq!(gate.arrived.until(10).await.len(), 10);
+}
+
+#[tokio::test]
+async fn a_stop_releases_what_a_full_queue_would_not_take_back_as_copies() {
+    let (rig, gate) = (Rig::new().await, Gate::new());
+    let queue = Queue::quorum(&rig.queue).max_length(5);
+    let worker = || rig.broker.worker(queue.clone()).bind(rig.exchange(), "#").retry([]);
+    worker().start(succeed).await.unwrap().stop().await;
+    rig.fill(4).await;
+    bounce(&rig, 4, 1).await;
+    let worker = gate.guard(worker().concurrency(1).prefetch(4)).await;
+    rig.until_holds(&rig.queue, 0, 4).await;
+    let (publisher, mut waiting) = (rig.publisher().await, 0);
+    while publisher.publish("key", "more").await.is_ok() {
+        waiting += 1;
+    }
+
+    let open_once_released = async {
+        rig.until_holds(&rig.queue, waiting + 3, 1).await;
+        gate.open();
+    };
+    assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+}
+
+#[tokio::test]
+async fn a_stop_leaves_waiting_messages_their_expiration_and_user_id() {
+    let (rig, gate) = (Rig::new().await, Gate::new());
+    rig.declare_worker().await;
+    let expiring = Properties { expiration: Some("600000".into()), ..Properties::default() };
+    let signed = Properties { user_id: Some("guest".into()), ..Properties::default() };
+    for properties in [Properties::default(), expiring, signed] {
+        rig.put_with(properties, "x").await;
+    }
+    bounce(&rig, 3, 1).await;
+    let worker = gate.guard(rig.worker().concurrency(1)).await;
+    rig.until_holds(&rig.queue, 0, 3).await;
+    let open_once_released = async {
+        rig.until_holds(&rig.queue, 2, 1).await;
+        gate.open();
+    };
+    tokio::join!(worker.stop(), open_once_released);
+
+    let left = rig.take_all(&rig.queue).await;
+    assert!(left.iter().any(|message| message.properties().expiration == expiring.expiration));
+    assert!(left.iter().any(|message| message.properties().user_id == signed.user_id));
 }
 
 #[tokio::test]

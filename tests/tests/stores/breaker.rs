@@ -1,7 +1,10 @@
 //! The circuit breaker. These workers have no ladder, so each failure that counts is in the DLQ.
 
 use broker_kit::middleware::CircuitBreaker;
-use broker_kit::{Exchange, Failure, Handler, Message, Packing, Queue, Worker, millis, secs};
+use broker_kit::{
+    Context, Exchange, Failure, Handler, Message, Outgoing, Overflow, Packing, Queue, Topology,
+    Worker, millis, secs,
+};
 use broker_kit_tests::eventually;
 
 use crate::support::{Rig, Seen, Switch, dead_lettered, handled};
@@ -176,4 +179,31 @@ async fn a_pause_outlasts_a_lost_connection() {
     })
     .await;
     assert_eq!(worker.stats().dead_lettered, 0);
+}
+
+#[tokio::test]
+async fn a_refused_publish_opens_it_although_the_handler_dropped_the_receipt() {
+    let rig = Rig::new().await;
+    let output = format!("{}.output", rig.queue);
+    let full = Queue::classic(&output).max_length(0).overflow(Overflow::RejectPublish);
+    let handler = move |context: Context| async move {
+        drop(context.send("", &output, "result").await?);
+        Ok(())
+    };
+    let worker = rig.worker().declare(Topology::new().queue(full)).layer(breaker());
+    let worker = worker.start(handler).await.unwrap();
+    rig.publish(0..3).await;
+    paused(&worker).await;
+    assert_eq!(worker.stats().dead_lettered, 0);
+}
+
+#[tokio::test]
+async fn a_message_that_is_put_back_still_expires() {
+    let (rig, downstream) = (Rig::new().await, Downstream::default());
+    let worker = rig.worker().layer(breaker()).start(downstream.handler()).await.unwrap();
+    rig.publisher.publish(&rig.queue, Outgoing::new("x").expires_in(secs(600))).await.unwrap();
+    paused(&worker).await;
+    downstream.is_up.turn_on();
+    downstream.served.reaches(1).await;
+    assert_eq!(downstream.served.messages()[0].properties().expiration, Some("600000".into()));
 }

@@ -86,7 +86,8 @@ impl Shared {
                     .all(|link| link.problem().is_none())
         };
         let Some(job) = work.into_whole() else { return };
-        match job.redelivered && can_copy() {
+        // A copy could not have the `user_id` that the broker has vouched for.
+        match job.redelivered && job.message.properties().user_id.is_none() && can_copy() {
             true => self.copy(job.message, job.ticket, Step::Return, None),
             false => job.ticket.settle(Settlement::Release),
         }
