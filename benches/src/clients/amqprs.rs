@@ -64,8 +64,9 @@ impl Library for Amqprs {
         };
         let channel = open_channel(&mut self.consuming, self.job).await?;
         channel.basic_qos(BasicQosArguments::new(0, shape.prefetch, false)).await?;
-        let (tag, mut deliveries) =
-            channel.basic_consume_rx(BasicConsumeArguments::new(queue, "bench")).await?;
+        let mut consume = BasicConsumeArguments::new(queue, "bench");
+        consume.arguments = table(shape.queue_type.consumer_arguments())?;
+        let (tag, mut deliveries) = channel.basic_consume_rx(consume).await?;
         self.consumers.push((channel.clone(), tag));
         let deliveries =
             stream::poll_fn(move |cx| deliveries.poll_recv(cx).map(|next| next.map(Ok)));

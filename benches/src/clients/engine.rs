@@ -45,8 +45,11 @@ impl Library for Engine {
             _ => None,
         };
         let channel = open_channel(&mut self.consuming, self.job).await?;
-        let consumer =
-            channel.consume(queue, &ConsumeOptions::new().prefetch(shape.prefetch)).await?;
+        let mut options = ConsumeOptions::new().prefetch(shape.prefetch);
+        for &(name, value) in shape.queue_type.consumer_arguments() {
+            options = options.argument(name, value);
+        }
+        let consumer = channel.consume(queue, &options).await?;
         handler.spawn(EngineSource { retries }, consumer.err_into());
         Ok(())
     }

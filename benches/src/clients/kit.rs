@@ -1,8 +1,10 @@
 //! The kit, as a service would use it: default settings, apart from a scenario's prefetch and packing.
 
 use anyhow::{Result, ensure};
+use broker_kit::stream::Start;
 use broker_kit::{
-    Broker, Bytes, Exchange, Failure, Message, Packing, PublishError, Queue, Receipt, Table, rpc,
+    Broker, BrokerBuilder, Bytes, Exchange, Failure, Message, Packing, PublishError,
+    PublisherBuilder, Queue, Receipt, Table, WorkerBuilder, rpc,
 };
 
 use crate::message::{FAILURE, HEADERS, READ_HEADER};
@@ -15,22 +17,18 @@ use crate::workload::{Job, Library, forever};
 
 pub struct Kit {
     job: &'static Job,
-    broker: Broker,
+    pub(super) broker: Broker,
 }
 
-impl Library for Kit {
-    type Publisher = KitPublisher;
-
-    async fn connect(job: &'static Job) -> Result<Self> {
-        let broker = Broker::builder().node(super::engine::options(job)?).connect().await?;
-        #[cfg(feature = "metrics")]
-        if job.client == crate::scenario::Client::Metrics {
-            broker_kit::Probes::new(&broker)?;
-        }
-        Ok(Self { job, broker })
+impl Kit {
+    pub(super) async fn connect_with(job: &'static Job, builder: BrokerBuilder) -> Result<Self> {
+        Ok(Self { job, broker: builder.node(super::engine::options(job)?).connect().await? })
     }
 
-    async fn publisher(&mut self) -> Result<KitPublisher> {
+    pub(super) async fn publisher_with(
+        &self,
+        adjust: impl FnOnce(PublisherBuilder) -> PublisherBuilder,
+    ) -> Result<KitPublisher> {
         let shape = &self.job.shape;
         let mut builder = self.broker.publisher(Exchange::direct(&self.job.names.exchange));
         if shape.packed {
@@ -41,23 +39,46 @@ impl Library for Kit {
             });
         }
         let headers = shape.headers.then(|| HEADERS.into_iter().collect());
-        Ok(KitPublisher { publisher: builder.await?, headers })
+        Ok(KitPublisher { publisher: adjust(builder).await?, headers })
+    }
+
+    pub(super) fn worker(&self, queue: &str) -> WorkerBuilder {
+        let worker = match self.job.shape.queue_type {
+            QueueType::Classic => self.broker.worker(Queue::classic(queue)),
+            _ => self.broker.worker(queue),
+        };
+        worker.prefetch(self.job.shape.prefetch)
+    }
+
+    async fn read_stream(&self, stream: &str, handler: &'static Handler) -> Result<()> {
+        let reader = self.broker.stream(stream).prefetch(self.job.shape.prefetch);
+        let mut reader = reader.start(Start::First).await?;
+        tokio::spawn(async move {
+            while let Some(record) = reader.recv().await {
+                let record = record.map_err(Into::into);
+                handler.done(record.and_then(|record| handler.check(record.body(), || None)));
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Library for Kit {
+    type Publisher = KitPublisher;
+
+    async fn connect(job: &'static Job) -> Result<Self> {
+        Self::connect_with(job, Broker::builder()).await
+    }
+
+    async fn publisher(&mut self) -> Result<KitPublisher> {
+        self.publisher_with(|builder| builder).await
     }
 
     async fn subscribe(&mut self, queue: &'static str, handler: &'static Handler) -> Result<()> {
-        let worker = match self.job.shape.queue_type {
-            QueueType::Quorum => self.broker.worker(queue),
-            QueueType::Classic => self.broker.worker(Queue::classic(queue)),
-        };
-        let worker = worker.prefetch(self.job.shape.prefetch);
-        let handler = move |message: Message| handle(handler, message);
-        #[cfg(feature = "stores")]
-        if let Some(url) = &self.job.store_url {
-            use broker_kit::dedup::{Dedup, RedisStore};
-            let dedup = Dedup::in_redis(RedisStore::connect(url.as_str()).await?);
-            return Ok(worker.layer(dedup).start(handler).await.map(drop)?);
+        if self.job.shape.queue_type == QueueType::Stream {
+            return self.read_stream(queue, handler).await;
         }
-        worker.start(handler).await?;
+        self.worker(queue).start(move |message: Message| handle(handler, message)).await?;
         Ok(())
     }
 
@@ -76,7 +97,7 @@ impl Library for Kit {
     }
 }
 
-async fn handle(handler: &Handler, message: Message) -> Result<(), Failure> {
+pub(super) async fn handle(handler: &Handler, message: Message) -> Result<(), Failure> {
     let checked = handler.check(message.body(), || message.header(READ_HEADER.0)?.as_bytes());
     let verdict = handler.work().await;
     handler.done(checked);

@@ -53,8 +53,9 @@ impl Library for Lapin {
         };
         let channel = open_channel(&mut self.consuming, self.job).await?;
         channel.basic_qos(shape.prefetch, Default::default()).await?;
+        let arguments = table(shape.queue_type.consumer_arguments());
         let consumer = channel
-            .basic_consume(queue.into(), "bench".into(), Default::default(), Default::default())
+            .basic_consume(queue.into(), "bench".into(), Default::default(), arguments)
             .await?;
         self.consumers.push((channel.clone(), consumer.tag()));
         handler.spawn(LapinSource { channel, acks: shape.acks, retries }, consumer.err_into());

@@ -6,8 +6,8 @@ mod engine;
 mod engine_rpc;
 mod kit;
 pub(crate) mod lapin;
-#[cfg(feature = "stores")]
-mod outbox;
+#[cfg(feature = "parts")]
+mod parts;
 pub mod raw;
 
 use ::lapin::uri::AMQPUri;
@@ -23,16 +23,16 @@ pub fn run(job: Job) -> Result<Sample> {
     match job.client {
         Client::Raw => raw::run(job),
         Client::Engine => workload::run::<engine::Engine>(job),
-        Client::Kit | Client::Metrics => workload::run::<kit::Kit>(job),
+        Client::Kit => workload::run::<kit::Kit>(job),
         Client::Blocking => blocking::run(job),
-        #[cfg(feature = "stores")]
-        Client::Dedup => workload::run::<kit::Kit>(job),
-        #[cfg(feature = "stores")]
-        Client::Outbox => outbox::run(job),
-        #[cfg(not(feature = "stores"))]
-        Client::Dedup | Client::Outbox => Err(anyhow!("this client needs the feature `stores`")),
         Client::Lapin => workload::run::<lapin::Lapin>(job),
         Client::Amqprs => workload::run::<amqprs::Amqprs>(job),
+        #[cfg(feature = "parts")]
+        Client::Outbox => parts::outbox::run(job),
+        #[cfg(feature = "parts")]
+        _ => workload::run::<parts::WithPart>(job),
+        #[cfg(not(feature = "parts"))]
+        _ => Err(anyhow!("this client needs `scripts/bench --parts`")),
     }
 }
 

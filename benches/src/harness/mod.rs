@@ -147,8 +147,7 @@ impl Suite<'_> {
         let Contender { client, style, .. } = *contender;
         let (server, shape) = (scenario.server, scenario.shape_for(client));
         let run = |count| Run { server, shape, client, style, count, wrapper: &[] };
-        let broker_sets_pace =
-            server == Server::Rabbitmq && !(shape.packed && client == Client::Kit);
+        let broker_sets_pace = server == Server::Rabbitmq && !client.sets_own_pace(&shape);
         let count = if broker_sets_pace { broker_count } else { &mut contender.count };
         let count = match *count {
             Some(count) => count,

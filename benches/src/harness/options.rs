@@ -26,6 +26,9 @@ pub struct Options {
     /// Run the shapes that nobody tuned for, instead of the main scenarios
     #[arg(long)]
     pub untuned: bool,
+    /// Run the kit's optional parts beside the plain kit, instead of the main scenarios. This starts Redis and PostgreSQL
+    #[arg(long, conflicts_with = "untuned")]
+    pub parts: bool,
     /// Name the chosen scenarios, and run nothing
     #[arg(long)]
     pub list: bool,
@@ -84,16 +87,21 @@ impl Options {
         };
         for wanted in &self.scenario {
             let known = all.iter().any(|scenario| matches(wanted, &scenario.name));
-            ensure!(known, "there is no scenario {wanted:?}: see --list and --list --untuned");
+            ensure!(
+                known,
+                "there is no scenario {wanted:?}: see --list, alone or with --untuned or --parts"
+            );
         }
         let is_wanted = |scenario: &&Scenario| match scenario.group {
             _ if self.server.is_some_and(|server| server != scenario.server) => false,
             _ if !self.scenario.is_empty() => {
                 self.scenario.iter().any(|wanted| matches(wanted, &scenario.name))
             }
-            Group::Main => !self.untuned,
             Group::Untuned => self.untuned,
-            Group::Sweep => !self.untuned && self.charts.is_some(),
+            Group::Parts => self.parts,
+            _ if self.untuned || self.parts => false,
+            Group::Main => true,
+            Group::Sweep => self.charts.is_some(),
         };
         let mut chosen: Vec<_> = all.iter().filter(is_wanted).cloned().collect();
         chosen.retain_mut(|scenario| {

@@ -43,6 +43,7 @@ impl Rabbitmq {
             let dlx = Names::retry_exchange(queue);
             let arguments = match shape.queue_type {
                 QueueType::Quorum => quorum(&dlx, "dead", ("x-delivery-limit", 20)),
+                QueueType::Stream => table(&[("x-queue-type", "stream")]),
                 QueueType::Classic => table(&[
                     ("x-queue-type", "classic"),
                     ("x-dead-letter-exchange", &dlx),

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::process::Process;
 use super::rabbitmq::Rabbitmq;
 use crate::clients::raw;
-use crate::scenario::{Client, Server, Shape, Style, Work, Workload, catalog};
+use crate::scenario::{Client, QueueType, Server, Shape, Style, Work, Workload, catalog};
 use crate::wire::{Identity, Plan, Tally};
 use crate::workload::meter::Sample;
 use crate::workload::{Job, Names};
@@ -104,8 +104,10 @@ impl Stage {
         let rabbitmq = self.rabbitmq.as_mut().context("RabbitMQ is not running")?;
         let mut job = run.job(rabbitmq.url());
         // Each lives for one run, so that it takes no CPU from another client.
-        let redis = (job.client == Client::Dedup).then(Redis::launch).transpose()?;
-        let postgres = (job.client == Client::Outbox).then(Postgres::launch).transpose()?;
+        let redis = (job.client == Client::RedisDedup).then(Redis::launch).transpose()?;
+        let postgres = matches!(job.client, Client::Inbox | Client::Outbox)
+            .then(Postgres::launch)
+            .transpose()?;
         job.store_url = redis.as_ref().map(Redis::url).or(postgres.as_ref().map(Postgres::url));
         let packs = job.shape.packed && job.client == Client::Kit;
         rabbitmq.declare(&job.names, &job.shape).await?;
@@ -122,6 +124,8 @@ impl Stage {
         match job.shape.workload {
             // Copies of failed messages may have come back.
             _ if job.shape.work == Work::FailOneInFive => {}
+            // Reading removes nothing from a stream.
+            _ if job.shape.queue_type == QueueType::Stream => {}
             Workload::Consume | Workload::EndToEnd(_) | Workload::Call => {
                 await_depth(rabbitmq, queues, 0).await?
             }

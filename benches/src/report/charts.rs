@@ -14,9 +14,9 @@ fn colour(client: Client) -> &'static str {
         Client::Raw => "#999999",
         Client::Engine => "#56b4e9",
         Client::Blocking => "#009e73",
-        Client::Kit | Client::Dedup | Client::Outbox | Client::Metrics => "#0072b2",
         Client::Lapin => "#e69f00",
         Client::Amqprs => "#d55e00",
+        _ => "#0072b2",
     }
 }
 

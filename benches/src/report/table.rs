@@ -11,7 +11,7 @@ Over 1 is better. The peer is the better of lapin and amqprs in the same run.";
 /// Each column's title and its width in a terminal. Columns 2 to 8 hold numbers.
 const COLUMNS: [(&str, usize); 11] = [
     ("scenario", 35),
-    ("client", 6),
+    ("client", 12),
     ("msg/s", 8),
     ("CPU µs/msg", 10),
     ("p50 µs", 8),
@@ -95,6 +95,7 @@ fn section(row: &Row) -> &'static str {
     let packs =
         row.scenario.shape.packed || matches!(row.scenario.shape.workload, Workload::EndToEnd(_));
     match (row.scenario.group == Group::Untuned, packs) {
+        _ if row.scenario.group == Group::Parts => "Optional parts",
         (false, false) => "One message for each item",
         (false, true) => "Packs: the kit packs items, and the other clients send one message each",
         (true, false) => "Untuned shapes",
@@ -123,6 +124,10 @@ fn lines(row: &Row) -> impl Iterator<Item = Cells> {
                 verdict.map_or("not measured", |met| if met { "met" } else { "MISSED" })
             )
         });
+        let first = &row.entries[0];
+        let beside = (peer.is_none() && raw.is_none() && index > 0 && !idle).then(|| {
+            format!("{:.2}x {}", figures.msgs_per_s / first.figures.msgs_per_s, first.client)
+        });
         let bulk = figures.bulk_per_s.map(|bulk| format!("beside {bulk:.0} MiB/s"));
         [
             if index == 0 { label(&row.scenario) } else { String::new() },
@@ -139,7 +144,7 @@ fn lines(row: &Row) -> impl Iterator<Item = Cells> {
             against(peer),
             against(raw),
             if client.is_async() { style.to_string() } else { String::new() },
-            verdicts.chain(bulk).collect::<Vec<_>>().join("; "),
+            beside.into_iter().chain(verdicts).chain(bulk).collect::<Vec<_>>().join("; "),
         ]
     })
 }

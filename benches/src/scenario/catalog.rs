@@ -33,11 +33,10 @@ pub fn all() -> Vec<Scenario> {
     let in_group =
         |group, rows: Vec<Scenario>| rows.into_iter().map(move |row| Scenario { group, ..row });
     in_group(Group::Main, on_the_wire())
-        .chain(in_group(Group::Main, with_metrics()).filter(|_| cfg!(feature = "metrics")))
         .chain(in_group(Group::Main, on_rabbitmq()))
-        .chain(in_group(Group::Main, if cfg!(feature = "stores") { stores() } else { Vec::new() }))
         .chain(in_group(Group::Main, packed()))
         .chain(in_group(Group::Untuned, untuned()))
+        .chain(in_group(Group::Parts, parts()))
         .chain(in_group(Group::Sweep, [25, 100, 200].map(paced_end_to_end).into()))
         .collect()
 }
@@ -77,22 +76,13 @@ fn on_the_wire() -> Vec<Scenario> {
     ]
 }
 
-/// Each beside the same build without a recorder.
-fn with_metrics() -> Vec<Scenario> {
-    let rows = [("metrics-publish-256b", PUBLISH), ("metrics-consume-256b", CONSUME)];
-    Vec::from(rows.map(|(name, shape)| Scenario {
-        clients: vec![Kit, Client::Metrics],
-        targets: vec![(Client::Metrics, RateTimesKit(0.8))],
-        ..row(name, Wire, shape)
-    }))
-}
-
 #[rustfmt::skip]
 fn on_rabbitmq() -> Vec<Scenario> {
     vec![
         row("publish-256b", Rabbitmq, PUBLISH).engine(RateTimesRaw(0.95)).kit(RateTimesRaw(0.95)).kit(CpuTimesPeer(0.25)),
         row("consume-256b", Rabbitmq, CONSUME).engine(RateTimesPeer(1.5)).kit(RateTimesPeer(1.5)).kit(RateTimesRaw(0.95)),
         row("merged-acks-consume-256b", Rabbitmq, Shape { acks: Acks::MergedByHand, ..CONSUME }),
+        row("stream-consume-256b", Rabbitmq, Shape { queue_type: QueueType::Stream, ..CONSUME }).without(&[Raw]),
         row("round-trip", Rabbitmq, ROUND_TRIP).kit(LatencyNearRaw),
         // A call that costs 15% more is made 0.87 times as often.
         row("rpc", Rabbitmq, CALL).without(&[Raw, Lapin, Amqprs]).kit(RateTimesEngine(0.87)),
@@ -113,16 +103,18 @@ fn packed() -> Vec<Scenario> {
     ]
 }
 
-/// Each beside the plain kit.
-fn stores() -> Vec<Scenario> {
-    let beside_kit = |name, shape, client, goal| Scenario {
-        clients: vec![Kit, client],
-        targets: vec![(client, goal)],
-        ..row(name, Rabbitmq, shape)
-    };
+#[rustfmt::skip]
+fn parts() -> Vec<Scenario> {
+    use Client::{ClaimCheck, Gzip, Inbox, MemoryDedup, Metrics, Middleware, Ordered, Outbox, RedisDedup, Traces, Zstd};
+    let beside_kit = |name, server, shape, parts: &[Client]| Scenario { clients: [&[Kit], parts].concat(), ..row(name, server, shape) };
+    let end_to_end = Shape { workload: Workload::EndToEnd(Load::Unpaced), ..PUBLISH };
     vec![
-        beside_kit("dedup-consume-256b", CONSUME, Client::Dedup, RateTimesKit(0.6)),
-        beside_kit("outbox-relay-256b", PUBLISH, Client::Outbox, RateOver(20_000.0)),
+        beside_kit("parts-publish-256b", Wire, PUBLISH, &[Metrics]).target(Metrics, RateTimesKit(0.8)),
+        beside_kit("parts-consume-256b", Wire, CONSUME, &[Metrics, Traces, Middleware, Ordered, MemoryDedup]).target(Metrics, RateTimesKit(0.8)),
+        beside_kit("parts-publish-256b", Rabbitmq, PUBLISH, &[Traces, Outbox]).target(Outbox, RateOver(20_000.0)),
+        beside_kit("parts-consume-256b", Rabbitmq, CONSUME, &[RedisDedup, Inbox]).target(RedisDedup, RateTimesKit(0.6)),
+        beside_kit("parts-end-to-end-64k", Rabbitmq, Shape { body_size: 64 * KIB, window: 100, ..end_to_end }, &[Gzip, Zstd]),
+        beside_kit("parts-end-to-end-1m", Rabbitmq, Shape { body_size: KIB * KIB, window: 16, prefetch: 16, ..end_to_end }, &[Gzip, Zstd, ClaimCheck]),
     ]
 }
 
@@ -187,17 +179,19 @@ impl Scenario {
     /// The blocking client runs only where it has a target.
     fn blocking(mut self, goal: Goal) -> Self {
         self.clients.insert(self.clients.partition_point(|client| !client.is_peer()), Blocking);
-        self.targets.push((Blocking, goal));
-        self
+        self.target(Blocking, goal)
     }
 
-    fn engine(mut self, goal: Goal) -> Self {
-        self.targets.push((Engine, goal));
-        self
+    fn engine(self, goal: Goal) -> Self {
+        self.target(Engine, goal)
     }
 
-    fn kit(mut self, goal: Goal) -> Self {
-        self.targets.push((Kit, goal));
+    fn kit(self, goal: Goal) -> Self {
+        self.target(Kit, goal)
+    }
+
+    fn target(mut self, client: Client, goal: Goal) -> Self {
+        self.targets.push((client, goal));
         self
     }
 }

@@ -32,7 +32,7 @@ pub enum Server {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Client {
     /// A blocking socket and pre-encoded bytes: the physical limit.
     Raw,
@@ -40,14 +40,28 @@ pub enum Client {
     Kit,
     /// The kit's blocking API.
     Blocking,
+    Lapin,
+    Amqprs,
+    /// A worker inside a circuit breaker, a rate limit that it never reaches, and a time-out.
+    Middleware,
+    /// A strictly ordered worker.
+    Ordered,
+    /// A worker that deduplicates in memory.
+    MemoryDedup,
     /// A worker that deduplicates in Redis.
-    Dedup,
+    RedisDedup,
+    /// A handler that records each message in a transaction of PostgreSQL.
+    Inbox,
     /// A relay from an outbox in PostgreSQL.
     Outbox,
     /// The kit, recording its metrics for Prometheus.
     Metrics,
-    Lapin,
-    Amqprs,
+    /// The kit, recording every span for OpenTelemetry.
+    Traces,
+    Gzip,
+    Zstd,
+    /// The kit, with every body in a folder of the local disk.
+    ClaimCheck,
 }
 
 impl Client {
@@ -58,6 +72,17 @@ impl Client {
     pub fn is_peer(self) -> bool {
         matches!(self, Self::Lapin | Self::Amqprs)
     }
+
+    /// Whether it is the async kit, plain or with one of its optional parts.
+    pub fn is_kit(self) -> bool {
+        self.is_async() && !self.is_peer() && self != Self::Engine
+    }
+
+    /// Whether its rate on RabbitMQ is far from what the broker allows the other clients.
+    pub fn sets_own_pace(self, shape: &Shape) -> bool {
+        matches!(self, Self::Inbox | Self::Gzip | Self::Zstd | Self::ClaimCheck)
+            || self == Self::Kit && shape.packed
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +90,8 @@ pub enum Group {
     Main,
     /// Shapes that nobody tuned for.
     Untuned,
+    /// The kit's optional parts, each beside the plain kit.
+    Parts,
     /// Further points for the chart of latency against load.
     Sweep,
 }
@@ -147,6 +174,14 @@ impl Workload {
 pub enum QueueType {
     Quorum,
     Classic,
+    Stream,
+}
+
+impl QueueType {
+    /// What a consumer must say to be given the backlog.
+    pub fn consumer_arguments(self) -> &'static [(&'static str, &'static str)] {
+        if self == Self::Stream { &[("x-stream-offset", "first")] } else { &[] }
+    }
 }
 
 /// What a handler does after it has checked its message.

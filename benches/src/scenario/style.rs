@@ -90,11 +90,7 @@ impl Style {
             Workload::Publish => &[Loop, Concurrent, Tasks],
             Workload::Mixed | Workload::Paced(_) | Workload::EndToEnd(_) => &[Loop, Concurrent],
             // A worker schedules its own handlers.
-            Workload::Consume
-                if matches!(client, Client::Kit | Client::Dedup | Client::Metrics) =>
-            {
-                &[Loop]
-            }
+            Workload::Consume if client.is_kit() => &[Loop],
             // An ack that covers others is only right when they are handled in order.
             Workload::Consume if shape.acks == Acks::MergedByHand && client.is_peer() => &[Loop],
             // A loop would finish these in order.

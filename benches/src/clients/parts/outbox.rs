@@ -14,7 +14,7 @@ pub async fn run(job: &'static Job) -> Result<Sample> {
     let pool = PgPool::connect(job.store_url.as_deref().context("there is no database")?).await?;
     let outbox = Outbox::builder(pool.clone()).await?;
     fill(&outbox, &pool, job).await?;
-    let broker = Broker::builder().node(super::engine::options(job)?).connect().await?;
+    let broker = Broker::builder().node(crate::clients::engine::options(job)?).connect().await?;
 
     let meter = Meter::default();
     meter.start();
