@@ -7,7 +7,7 @@ use std::{fmt, io};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{GetResultPayload, ObjectStore, ObjectStoreExt};
 
 use super::BodyError;
 
@@ -56,7 +56,12 @@ impl ClaimCheck {
         };
         let object = self.store.get(&path).await.map_err(failed)?;
         let size = usize::try_from(object.meta.size).ok().filter(|size| *size <= limit);
-        let mut body = Vec::with_capacity(size.ok_or(BodyError::TooLarge { limit })?);
+        let size = size.ok_or(BodyError::TooLarge { limit })?;
+        // A file is read up to that size, and as a stream would cost a thread switch for each 8 KiB.
+        if !matches!(object.payload, GetResultPayload::Stream(_)) {
+            return object.bytes().await.map_err(failed);
+        }
+        let mut body = Vec::with_capacity(size);
         let mut chunks = object.into_stream();
         while let Some(chunk) = chunks.try_next().await.map_err(failed)? {
             if body.len() + chunk.len() > limit {

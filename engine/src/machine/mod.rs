@@ -59,7 +59,7 @@ use crate::{CloseReason, ConnectOptions, Error, PublishLimits};
 
 /// Channels take turns until one write holds this much. What is committed can be neither
 /// withdrawn nor overtaken, so it is only as much as makes the system call cheap.
-/// Twice this overran the kernel's unsent backlog, and cost large bodies a quarter of their rate.
+/// On loopback, half of this and twice this are both slower for large bodies.
 const WRITE_SLICE: usize = 128 << 10;
 
 /// Where a connection stands.

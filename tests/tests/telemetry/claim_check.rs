@@ -7,6 +7,7 @@ use broker_kit::{
 };
 use broker_kit_tests::unique;
 use object_store::local::LocalFileSystem;
+use object_store::memory::InMemory;
 
 use crate::support::{Scene, Seen, accept, encoded, encoding_of, fail_for_now, noise};
 
@@ -145,6 +146,15 @@ async fn an_outage_of_the_store_is_transient_on_both_sides() {
     assert!(failure.contains("cannot read the claim-check store"), "{failure}");
     store.recover();
     assert_eq!(seen.next().await.body(), "the body");
+}
+
+#[tokio::test]
+async fn a_store_that_streams_its_objects_is_read_too() {
+    let claim_check = ClaimCheck::new(Arc::new(InMemory::new()), "bodies").threshold(1000);
+    let scene = Scene::with(Broker::builder().claim_check(claim_check)).await;
+    let (mut seen, body) = (Seen::by(scene.worker(), accept).await, noise(5000));
+    scene.publisher().await.unwrap().publish("", &body).await.unwrap();
+    assert_eq!(seen.next().await.body(), &body);
 }
 
 #[tokio::test]
