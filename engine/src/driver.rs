@@ -20,6 +20,9 @@ const ROUNDS_PER_POLL: usize = 8;
 /// How long the last `close-ok` and the TLS goodbye may take.
 const FAREWELL: Duration = Duration::from_secs(1);
 
+/// How long a failed write waits for the runtime to notice what the broker said before it hung up.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+
 /// What the driver and the handles share.
 #[derive(Debug)]
 pub(crate) struct Shared {
@@ -55,8 +58,8 @@ pub(crate) struct Driver<S> {
     transmit: Transmit,
     /// Whether TLS may still hold some of what was written.
     unflushed: bool,
-    /// After a failed write we read on, since the broker's reason may be waiting there.
-    write_error: Option<Error>,
+    /// After a failed write we read on until a deadline, since the broker's reason may be waiting.
+    write_error: Option<(Error, Instant)>,
     timer: Pin<Box<Sleep>>,
     armed: Option<Instant>,
     wakes: Wakes,
@@ -123,12 +126,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
             let written = self.poll_write(cx);
             let can_refill = written.is_ready() && (visit.has_more || had_backlog);
             if let Poll::Ready(Err(error)) = written {
-                self.write_error.get_or_insert(error.into());
-                self.transmit = Transmit::default();
+                self.write_error.get_or_insert((error.into(), crate::now() + LAST_WORDS));
+                (self.transmit, self.unflushed) = (Transmit::default(), false);
             }
-            let is_due = self.poll_timer(visit.deadline, cx).is_ready();
-            let must_fail = self.write_error.is_some();
-            if !(has_read || can_refill || is_due || must_fail || self.reading != was_reading) {
+            let give_up_at = self.write_error.as_ref().map(|(_, at)| *at);
+            let deadline = visit.deadline.into_iter().chain(give_up_at).min();
+            let is_due = self.poll_timer(deadline, cx).is_ready();
+            if !(has_read || can_refill || is_due || self.reading != was_reading) {
                 return Poll::Pending;
             }
             // A woken task may be waiting for this very thread, with a small message to send.
@@ -160,7 +164,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
                 result.unwrap_or_else(|cause| machine.abort(cause));
             }
             Poll::Pending => {
-                self.write_error.take().into_iter().for_each(|cause| machine.abort(cause))
+                if let Some((cause, _)) = self.write_error.take_if(|(_, at)| *at <= now) {
+                    machine.abort(cause);
+                }
             }
         }
         machine.handle_timeout(now);

@@ -1,6 +1,6 @@
 //! Connecting and logging in.
 
-use amqp_codec::method::{ConnectionStart, ConnectionUpdateSecret};
+use amqp_codec::method::{ConnectionClose, ConnectionStart, ConnectionUpdateSecret};
 use amqp_codec::{Method, Secret};
 use amqp_engine::machine::{Machine, Reader, Transmit};
 use amqp_engine::{ConnectOptions, Connection, Credentials, Error, ReplyCode, Status, Value};
@@ -132,6 +132,24 @@ async fn a_refused_secret_ends_the_connection_with_the_brokers_reason() {
     });
     assert_matches!(updated, Err(Error::ConnectionClosed(why)) if why.code == ReplyCode::NOT_ALLOWED);
     assert_matches!(connection.status(), Status::Closed(Error::ConnectionClosed(_)));
+}
+
+#[tokio::test]
+async fn the_brokers_reason_is_read_although_a_write_fails_first() {
+    let listener = Listener::bind().await;
+    let (options, greeting) = (listener.url().parse().unwrap(), Greeting::default());
+    let (connection, (mut peer, _)) =
+        tokio::join!(Connection::connect(&options), listener.accept(&greeting));
+    let connection = connection.unwrap();
+    // The peer leaves this unread, so that its hang-up is a reset.
+    let unanswered = tokio::time::timeout(SECOND / 20, connection.open_channel());
+    assert!(unanswered.await.is_err());
+
+    // Nothing yields from here to the next write, so the runtime has heard of neither.
+    let (code, cause) = (ReplyCode::CONNECTION_FORCED, Default::default());
+    peer.send(0, ConnectionClose { code, text: "shutdown".into(), cause }).await;
+    drop(peer);
+    assert_matches!(connection.open_channel().await, Err(Error::ConnectionClosed(_)));
 }
 
 #[tokio::test]
