@@ -78,6 +78,9 @@ const FAULTS: &[Step] = &[
 /// More rounds than any backlog here takes.
 const MAX_ROUNDS: usize = 100_000;
 
+const TICK: Duration = Duration::from_millis(1);
+const MAX_PAUSES: usize = 50;
+
 pub struct World {
     dice: Dice,
     conduct: Conduct,
@@ -220,8 +223,14 @@ impl World {
     fn calm(&mut self) {
         self.link.stalled = false;
         self.come_to_rest();
-        self.pass_time(Duration::from_millis(2));
-        self.come_to_rest();
+        // Large bodies may pause for a tick after each window, so one tick can lead to the next.
+        for _ in 0..MAX_PAUSES {
+            self.pass_time(2 * TICK);
+            self.come_to_rest();
+            if self.link.driver.deadline.is_none_or(|next| next > self.now + TICK) {
+                break;
+            }
+        }
         if self.link.driver.cause.is_none() {
             self.with_app(App::check_at_rest);
         }
