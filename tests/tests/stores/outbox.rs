@@ -302,7 +302,8 @@ async fn a_row_that_the_claim_check_store_does_not_take_holds_up_no_other() {
         let relay = stage.outbox.relay(&broker).timeout(secs(1)).poll_interval(secs(3600));
         let relay = relay.start().await.unwrap();
         stage.seen.reaches(1).await;
-        assert!(stage.sql("SELECT last_error FROM TABLE").contains("stor"));
+        let is_blamed = async || stage.sql("SELECT last_error FROM TABLE").contains("stor");
+        eventually("the row has its error", is_blamed).await;
         relay.stop().await;
     }
 }

@@ -151,14 +151,16 @@ impl RabbitMq {
     /// [`Self::queue`] in another virtual host.
     pub fn queue_in(&self, vhost: &str, name: &str) -> Option<QueueCounts> {
         // The usual figures of a quorum queue lag by up to 5 s, so ask its state machine. One
-        // that is being declared is listed before that can answer.
+        // that is being declared is listed before that can answer. The local member is asked,
+        // since the queue's record names a dead leader for a while.
         let rows = self.eval_queue(
             vhost,
             name,
             "case amqqueue:get_type(Queue) of
                  rabbit_quorum_queue ->
+                     {Member, _} = amqqueue:get_pid(Queue),
                      Ask = fun Again(Tries) ->
-                         case ra:leader_query(amqqueue:get_pid(Queue), fun rabbit_fifo:overview/1) of
+                         case ra:leader_query({Member, node()}, fun rabbit_fifo:overview/1) of
                              {error, _} when Tries > 0 -> timer:sleep(20), Again(Tries - 1);
                              Answer -> Answer
                          end
