@@ -185,11 +185,7 @@ async fn a_clean_stop_does_not_bring_waiting_suspects_nearer_to_the_dlq() {
     let (rig, gate) = (Rig::new().await, Gate::new());
     let worker = inherit_suspects(&rig, 7, gate.guard(rig.worker())).await;
     gate.arrived.until(1).await;
-    let open_once_released = async {
-        rig.until_holds(&rig.queue, 4, 1).await;
-        gate.open();
-    };
-    assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+    assert!(rig.stop_at_gate(&worker, &gate, 4).await.is_clean());
 
     let handled = Seen::<String>::new();
     let next = rig.worker().start(handled.handler()).await.unwrap();
@@ -207,11 +203,7 @@ async fn a_rolling_restart_makes_no_suspects_of_the_messages_that_it_passes_alon
         let worker = gate.guard(rig.worker().concurrency(1).prefetch(20)).await;
         gate.arrived.until(1).await;
         rig.until_holds(&rig.queue, 0, left).await;
-        let open_once_released = async {
-            rig.until_holds(&rig.queue, left - 1, 1).await;
-            gate.open();
-        };
-        assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+        assert!(rig.stop_at_gate(&worker, &gate, left - 1).await.is_clean());
     }
 
     // Suspects would reach the gate one at a time.
@@ -235,11 +227,7 @@ async fn a_stop_releases_what_a_full_queue_would_not_take_back_as_copies() {
         waiting += 1;
     }
 
-    let open_once_released = async {
-        rig.until_holds(&rig.queue, waiting + 3, 1).await;
-        gate.open();
-    };
-    assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+    assert!(rig.stop_at_gate(&worker, &gate, waiting + 3).await.is_clean());
 }
 
 #[tokio::test]
@@ -254,11 +242,7 @@ async fn a_stop_leaves_waiting_messages_their_expiration_and_user_id() {
     bounce(&rig, 3, 1).await;
     let worker = gate.guard(rig.worker().concurrency(1)).await;
     rig.until_holds(&rig.queue, 0, 3).await;
-    let open_once_released = async {
-        rig.until_holds(&rig.queue, 2, 1).await;
-        gate.open();
-    };
-    tokio::join!(worker.stop(), open_once_released);
+    rig.stop_at_gate(&worker, &gate, 2).await;
 
     let left = rig.take_all(&rig.queue).await;
     assert!(left.iter().any(|message| message.properties().expiration == expiring.expiration));

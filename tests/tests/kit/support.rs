@@ -6,7 +6,7 @@ use std::time::Duration;
 use broker_kit::engine::{self, Channel, Connection, Publish};
 use broker_kit::{
     Binding, Broker, BrokerBuilder, Event, Events, Exchange, Failure, Message, Outgoing,
-    Properties, Publisher, Queue, Receipt, Value, WorkerBuilder, millis,
+    Properties, Publisher, Queue, Receipt, ShutdownReport, Value, Worker, WorkerBuilder, millis,
 };
 use broker_kit_tests::launcher::{Alarm, Permissions};
 use broker_kit_tests::{PATIENCE, Proxy, RabbitMq, eventually, soon, unique};
@@ -172,6 +172,15 @@ impl Rig {
         self.until_holds(&self.queue, 0, 0).await;
     }
 
+    /// Stops `worker`, and lets its one handler pass `gate` only once `ready` messages are back.
+    pub async fn stop_at_gate(&self, worker: &Worker, gate: &Gate, ready: u64) -> ShutdownReport {
+        let open_once_released = async {
+            self.until_holds(&self.queue, ready, 1).await;
+            gate.open();
+        };
+        tokio::join!(worker.stop(), open_once_released).0
+    }
+
     pub async fn until_ready(&self) {
         eventually("the service is ready", async || self.broker.health().is_ready()).await;
     }
@@ -295,7 +304,7 @@ impl Gate {
     }
 
     /// Starts a worker whose handlers wait here, and then succeed.
-    pub async fn guard(&self, worker: WorkerBuilder) -> broker_kit::Worker {
+    pub async fn guard(&self, worker: WorkerBuilder) -> Worker {
         let gate = self.clone();
         worker.start(move |body| gate.pass(body)).await.unwrap()
     }

@@ -142,11 +142,7 @@ async fn a_rolling_restart_does_not_get_waiting_packs_split() {
         let worker = gate.guard(rig.worker().concurrency(1).prefetch(10)).await;
         gate.arrived.until(1).await;
         rig.until_holds(&rig.queue, 0, left).await;
-        let open_once_released = async {
-            rig.until_holds(&rig.queue, left - 1, 1).await;
-            gate.open();
-        };
-        assert!(tokio::join!(worker.stop(), open_once_released).0.is_clean());
+        assert!(rig.stop_at_gate(&worker, &gate, left - 1).await.is_clean());
     }
 
     let gate = Gate::new();
