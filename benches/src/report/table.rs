@@ -94,12 +94,16 @@ pub fn trial(scenario: &Scenario, Entry { client, style, figures }: &Entry) -> S
 fn section(row: &Row) -> &'static str {
     let packs =
         row.scenario.shape.packed || matches!(row.scenario.shape.workload, Workload::EndToEnd(_));
-    match (row.scenario.group == Group::Untuned, packs) {
-        _ if row.scenario.group == Group::Parts => "Optional parts",
-        (false, false) => "One message for each item",
-        (false, true) => "Packs: the kit packs items, and the other clients send one message each",
-        (true, false) => "Untuned shapes",
-        (true, true) => "Untuned shapes with packs: the other clients send one message each",
+    match (row.scenario.group, packs) {
+        (Group::Main | Group::Sweep, false) => "One message for each item",
+        (Group::Main | Group::Sweep, true) => {
+            "Packs: the kit packs items, and the other clients send one message each"
+        }
+        (Group::Untuned, false) => "Untuned shapes",
+        (Group::Untuned, true) => {
+            "Untuned shapes with packs: the other clients send one message each"
+        }
+        (Group::Parts, _) => "Optional parts",
     }
 }
 

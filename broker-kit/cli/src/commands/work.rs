@@ -77,10 +77,10 @@ pub async fn run(global: &Global, arguments: Arguments) -> anyhow::Result<()> {
     if arguments.attach {
         worker = worker.attach();
     }
-    for (exchange, key) in arguments.bind.clone() {
-        let mut keys = arguments.bind.iter().filter(|(other, _)| *other == exchange);
+    for (exchange, key) in &arguments.bind {
+        let mut keys = arguments.bind.iter().filter(|(other, _)| other == exchange);
         let has_wildcard = keys.any(|(_, key)| key.contains(['*', '#']));
-        worker = match exchange_exists(&broker, &exchange).await? && !exchange.is_empty() {
+        worker = match exchange_exists(&broker, exchange).await? && !exchange.is_empty() {
             // Its type is unknown, so declaring it could conflict.
             true => worker.declare(Topology::new().binding(Binding::queue(
                 exchange,
